@@ -1,0 +1,1 @@
+"""Commands and rendering. Decisions are made in `api` and below."""

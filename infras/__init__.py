@@ -1,0 +1,1 @@
+"""One package for each infra, behind the interface in `base`."""

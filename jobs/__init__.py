@@ -1,0 +1,1 @@
+"""The job store, the scheduling core and the scheduler process."""

@@ -1,0 +1,1 @@
+"""poolform's Pulumi resource plugin."""

@@ -1,0 +1,1 @@
+"""What runs on a node. Needs only Python and Ray there, and imports nothing else of poolform."""
