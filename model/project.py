@@ -1,0 +1,102 @@
+"""Which stack a command is about, and where its files are.
+
+Commands that only read jobs need no more of the spec than this, so they work while it is being edited.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
+
+from .document import Document, interpolate, overlay, read_documents
+from .errors import InvalidFile, PoolformError, Problem
+
+SPEC_NAMES = ("poolform.yaml", "poolform.yml")
+NAME_RULE = 'up to 63 letters, digits, "-" or "_", starting with a letter or digit'
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+
+
+def home() -> Path:
+    return Path(os.environ.get("POOLFORM_HOME") or platformdirs.user_data_dir("poolform")).expanduser().absolute()
+
+
+def cache() -> Path:
+    return Path(os.environ.get("POOLFORM_CACHE") or platformdirs.user_cache_dir("poolform")).expanduser().absolute()
+
+
+def private_folder(path: Path) -> Path:
+    """Makes a folder under `home()` that no other user can enter."""
+    home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder = home()
+    for part in path.relative_to(home()).parts:
+        folder /= part
+        folder.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+@dataclass(frozen=True)
+class Project:
+    name: str
+    stack: str
+    backend: str | None = field(default=None, repr=False)
+    store: str | None = field(default=None, repr=False)
+
+    @property
+    def folder(self) -> Path:
+        """What this machine keeps for the stack: its job store, logs and uploads."""
+        return home() / "stacks" / self.name / self.stack
+
+    def __str__(self) -> str:
+        return f"{self.name}/{self.stack}"
+
+
+def find_spec(start: Path) -> Path:
+    for folder in (start, *start.parents):
+        for name in SPEC_NAMES:
+            if (folder / name).exists():
+                return Path(os.path.relpath(folder / name))
+    raise PoolformError('There is no poolform.yaml here or in a parent folder. Run "poolform init", or give --file.')
+
+
+def spec_document(path: Path, stack: str) -> Document:
+    """The spec with this stack's overrides merged in, and variables not yet filled."""
+    if not re.fullmatch(NAME_PATTERN, stack):
+        raise PoolformError(f'"{stack}" cannot name a stack. Use {NAME_RULE}.')
+    documents = read_documents(path)
+    if len(documents) > 1:
+        raise InvalidFile([Problem(str(path), documents[1].lines[()], 'a spec is one document. Remove the "---".')])
+    if not documents or not isinstance(documents[0].value, dict):
+        raise InvalidFile([Problem(str(path), 1, 'expected keys such as "name" and "pools". See "poolform init".')])
+    document = documents[0]
+    stacks = document.value.get("stacks") or {}
+    if not isinstance(stacks, dict) or not all(isinstance(entry, dict | None) for entry in stacks.values()):
+        document.report(("stacks",), "expected a mapping from each stack's name to its overrides.")
+    elif override := stacks.get(stack):
+        overlay(document, ("stacks", stack), override)
+    return document
+
+
+def read_project(document: Document, stack: str, environ: Mapping[str, str]) -> Project:
+    """Reads the keys that say where the stack is. Problems are noted on the document."""
+    found: dict[str, str | None] = {}
+    for key in ("name", "backend", "store"):
+        value = interpolate(document, document.value.get(key), (key,), environ)
+        if not isinstance(value, str | None):
+            document.report((key,), "expected text.")
+        found[key] = str(value) if value else None
+    name = found["name"] or ""
+    if not name:
+        document.report((), 'the project has no name. Add a line such as "name: research".')
+    elif "${" not in name and not re.fullmatch(NAME_PATTERN, name):
+        document.report(("name",), f'"{name}" cannot name a project. Use {NAME_RULE}.')
+    return Project(name, stack, found["backend"], found["store"])
+
+
+def load_project(path: Path, stack: str) -> Project:
+    document = spec_document(path, stack)
+    project = read_project(document, stack, os.environ)
+    document.raise_problems()
+    return project

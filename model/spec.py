@@ -1,0 +1,124 @@
+"""The spec as types. `spec_file` reads them from `poolform.yaml`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
+
+from .fields import Dollars, Duration, EnvName, Model, Name, Several, Size, Text, one_of
+from .place import PlaceField
+from .resources import ResourceChoices
+
+MAX_WORKERS = 10_000
+
+Provisioning = Literal["on-demand", "spot", "flex-start"]
+# Each infra's own block, by the infra's name, as the canonical JSON of that infra's model.
+Blocks = dict[str, dict[str, Any]]
+
+
+def _secret_names(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    if any(item is not None for item in value.values()):
+        raise ValueError("a spec holds no secret values. List their names, and export them before apply.")
+    return list(value)
+
+
+def _paths(mounts: dict[str, str]) -> dict[str, str]:
+    return {mount_path(path): source for path, source in mounts.items()}
+
+
+def mount_path(path: str) -> str:
+    """The canonical spelling of a path on a node: `/data`, or `~/data` for one in the worker's home."""
+    start = "/" if path.startswith("/") else "~/"
+    parts = [part for part in path.removeprefix("~/").split("/") if part not in ("", ".")]
+    if not path.startswith(("/", "~/")):
+        parts.insert(0, "sky_workdir")
+    if ".." in parts or parts in ([], ["sky_workdir"]) or (path.startswith("~") and not path.startswith("~/")):
+        raise ValueError(f'nothing can be mounted at "{path}". Write a path such as ~/data, without "..".')
+    return start + "/".join(parts)
+
+
+Mounts = Annotated[dict[str, str], AfterValidator(_paths)]
+
+
+class Template(Model):
+    """What each worker of a pool is built from."""
+
+    infra: Annotated[Several[PlaceField], Field(min_length=1)] = Field(
+        description="Where the workers run, or a list of places to try in order."
+    )
+    nodes: int = Field(default=1, ge=1, le=1024, description="Machines in each worker.")
+    provisioning: Annotated[
+        Several[Annotated[Provisioning, one_of("on-demand", "spot", "flex-start")]], Field(min_length=1)
+    ] = Field(default=("on-demand",), description="on-demand, spot, flex-start, or a list to try in order.")
+    resources: ResourceChoices = Field(default=ResourceChoices(), description="What each node has.")
+    labels: dict[str, Text] = Field(default={}, description="Labels for the cloud's objects.")
+    volumes: Mounts = Field(default={}, description="Path on the node, to the name of a volume.")
+    setup: str = Field(default="", description="A bash script, run on each node, and again when it changes.")
+    setup_timeout: Duration = Field(default=3600.0, description="How long setup may take.")
+    envs: dict[EnvName, Text] = Field(default={}, description="Variables for setup and for every job.")
+    secrets: Annotated[
+        Several[EnvName], BeforeValidator(_secret_names), AfterValidator(lambda names: tuple(sorted(set(names))))
+    ] = Field(default=(), description="Names of variables to read from the environment at apply, and keep encrypted.")
+    workdir: str | None = Field(default=None, description="A folder, relative to the spec, to copy to ~/sky_workdir.")
+    file_mounts: Mounts = Field(default={}, description="Path on the node, to a file or folder to copy there.")
+    options: Blocks = {}
+
+    @property
+    def infras(self) -> list[str]:
+        places = [*self.infra, *(entry.infra for entry in self.resources.alternatives() if entry.infra)]
+        return list(dict.fromkeys(place.infra for place in places))
+
+
+class Scale(Model):
+    min: int = Field(default=0, ge=0, le=MAX_WORKERS, description="Workers kept when there is no work.")
+    max: int = Field(ge=0, le=MAX_WORKERS, description="The most workers.")
+    idle: Duration = Field(default=600.0, description="How long a worker above min may be idle before it goes.")
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max}). Lower min or raise max.")
+        return self
+
+    def __str__(self) -> str:
+        return str(self.max) if self.min == self.max else f"{self.min} to {self.max}"
+
+
+def _fixed_scale(value: object) -> object:
+    if isinstance(value, dict | Scale):
+        return value
+    if not (str(value).isascii() and str(value).isdigit() and len(str(value)) < 9 and int(str(value)) <= MAX_WORKERS):
+        raise ValueError(f'"{value}" is not a count. Write a whole number from 0 to {MAX_WORKERS}, or {{min, max}}.')
+    return {"min": value, "max": value}
+
+
+class PoolSpec(Template):
+    workers: Annotated[Scale, BeforeValidator(_fixed_scale, json_schema_input_type=int | Scale)] = Field(
+        default=Scale(min=1, max=1), description="A count, or {min, max, idle} to scale with the queue."
+    )
+    stopped: bool = Field(default=False, description="Keep the workers' disks, but stop their machines.")
+    price: Dollars | None = Field(default=None, description="Dollars an hour for one worker.")
+
+    def template(self) -> Template:
+        return Template.model_validate({k: v for k, v in self.canonical().items() if k in Template.model_fields})
+
+
+class VolumeSpec(Model):
+    infra: PlaceField = Field(description="Where the volume is.")
+    size: Size | None = Field(default=None, description="It can grow, but never shrink.")
+    use_existing: bool = Field(default=False, description="Adopt the volume of this name, and never delete it.")
+    labels: dict[str, Text] = Field(default={}, description="Labels for the cloud's object.")
+    options: Blocks = {}
+
+
+class Spec(Model):
+    name: Name = Field(description="The project. With a stack's name it identifies the state.")
+    backend: str | None = Field(default=None, description="A Pulumi backend URL. The default is local files.")
+    default_pool: str | None = Field(default=None, description="Where jobs run that name no pool.")
+    pools: dict[Name, PoolSpec] = Field(default={}, description="The pools, by name.")
+    volumes: dict[Name, VolumeSpec] = Field(default={}, description="The volumes, by name.")
+    stacks: Annotated[dict[Name, Any], WithJsonSchema({"type": "object"})] = Field(
+        default={}, description="Overrides for each stack, merged over the rest of the file."
+    )
+    options: Blocks = {}

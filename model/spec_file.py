@@ -1,0 +1,156 @@
+"""Reads `poolform.yaml`, and finds all that is wrong with it in one pass."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from . import infras, offers
+from .document import Document, KeyPath, interpolate
+from .errors import suggest
+from .fields import Model
+from .infras.base import Rules
+from .project import NAME_PATTERN, NAME_RULE, read_project, spec_document
+from .spec import Blocks, PoolSpec, Spec, VolumeSpec
+from .validation import validate
+
+M = TypeVar("M", bound=Model)
+
+
+def load_spec(path: Path, stack: str, environ: Mapping[str, str] = os.environ) -> Spec:
+    document = spec_document(path, stack)
+    project = read_project(document, stack, environ)
+    raw = interpolate(document, {k: v for k, v in document.value.items() if k != "stacks"}, (), environ)
+    raw_pools, raw_volumes = _named(document, raw, "pools"), _named(document, raw, "volumes")
+
+    # The parts are read one by one, so that a mistake in one hides none in another.
+    top = {key: value for key, value in raw.items() if key not in ("pools", "volumes")} | {"name": "checked"}
+    header, settings = _with_blocks(document, Spec, top, (), lambda rules: rules.Settings)
+    volumes = {name: read_volume(document, value, ("volumes", name), settings) for name, value in raw_volumes.items()}
+    pools: dict[str, PoolSpec] = {}
+    for name, value in raw_pools.items():
+        if pool := read_pool(document, value, ("pools", name), settings, volumes, pools):
+            pools[name] = pool
+            _check_sources(document, pool, ("pools", name), path.parent)
+    _check_sharing(document, pools, volumes)
+    if isinstance(default := raw.get("default_pool"), str) and default not in raw_pools:
+        document.report(("default_pool",), f'there is no pool "{default}".{suggest(default, raw_pools)}')
+    document.raise_problems()
+    assert header
+    return header.model_copy(update={"name": project.name, "pools": pools, "volumes": volumes})
+
+
+def _named(document: Document, raw: dict[str, Any], key: str) -> dict[str, Any]:
+    entries = raw.get(key) or {}
+    if not isinstance(entries, dict):
+        document.report((key,), "expected a mapping from names to their settings.")
+        return {}
+    seen: dict[str, str] = {}
+    for name in entries:
+        if not re.fullmatch(NAME_PATTERN, name):
+            document.report((key, name), f'"{name}" cannot be a name. Use {NAME_RULE}.')
+        elif seen.setdefault(name.lower(), name) != name:
+            document.report((key, name), f'only its case sets this name apart from "{seen[name.lower()]}". Rename it.')
+    return entries
+
+
+def _with_blocks(
+    document: Document, model: type[M], raw: Any, path: KeyPath, block_model: Callable[[Rules], type[Model]]
+) -> tuple[M | None, Blocks]:
+    """Validates a mapping in which each infra may have a block, and gathers those blocks under `options`."""
+    if not isinstance(raw, dict):
+        return validate(document, model, {} if raw is None else raw, path), {}
+    blocks: Blocks = {}
+    sound = "options" not in raw
+    if not sound:
+        document.report((*path, "options"), 'unknown key "options". Name the block after its infra, as in "gcp".')
+    for infra in infras.names():
+        if raw.get(infra) is not None:
+            parsed = validate(document, block_model(infras.rules(infra)), raw[infra], (*path, infra))
+            sound = sound and parsed is not None
+            if parsed and parsed.canonical():
+                blocks[infra] = parsed.canonical()
+    rest = {key: value for key, value in raw.items() if key not in infras.names()}
+    result = validate(document, model, rest | {"options": blocks}, path, also=infras.names())
+    return result if sound else None, blocks
+
+
+def read_volume(document: Document, raw: Any, path: KeyPath, settings: Blocks) -> VolumeSpec | None:
+    volume, _ = _with_blocks(document, VolumeSpec, raw, path, lambda rules: rules.VolumeOptions)
+    if volume is None:
+        return None
+    flaws = list(infras.rules(volume.infra.infra).check_volume(volume, settings))
+    for flaw in flaws:
+        document.report((*path, *flaw.path), flaw.message)
+    return None if flaws else volume
+
+
+def read_pool(
+    document: Document,
+    raw: Any,
+    path: KeyPath,
+    settings: Blocks,
+    volumes: Mapping[str, VolumeSpec | None],
+    others: Mapping[str, PoolSpec],
+) -> PoolSpec | None:
+    """A volume of None is one that has problems of its own."""
+    mounts = raw.get("volumes") if isinstance(raw, dict) else None
+    for mount, name in mounts.items() if isinstance(mounts, dict) else ():
+        if isinstance(name, str) and name not in volumes:
+            hint = suggest(name, volumes) or ' Declare it under the top-level "volumes".'
+            document.report((*path, "volumes", mount), f'there is no volume "{name}".{hint}')
+    pool, _ = _with_blocks(document, PoolSpec, raw, path, lambda rules: rules.Options)
+    if pool is None:
+        return None
+    pool = _respelt(document, pool, path)
+    for infra in pool.infras:
+        pool = infras.rules(infra).respell(pool)
+    sound = {name: volume for name, volume in volumes.items() if volume}
+    mountable = pool.model_copy(update={"volumes": {at: name for at, name in pool.volumes.items() if name in sound}})
+    flaws = [flaw for infra in pool.infras for flaw in infras.rules(infra).check_pool(pool, others)]
+    for flaw in flaws + offers.flaws(mountable, settings, sound):
+        document.report((*path, *flaw.path), flaw.message)
+    for name in pool.envs.keys() & set(pool.secrets):
+        document.report((*path, "envs", name), 'this name is also under "secrets". Keep one.')
+    return pool
+
+
+def _respelt(document: Document, pool: PoolSpec, path: KeyPath) -> PoolSpec:
+    """Folds what SkyPilot writes under `resources` into the pool's own keys."""
+    resources = pool.resources
+    update: dict[str, Any] = {
+        "labels": resources.labels | pool.labels,
+        "resources": resources.model_copy(update={"use_spot": None, "labels": {}}),
+        "setup": pool.setup.strip(),
+    }
+    if resources.infra:
+        document.report((*path, "resources", "infra"), 'write "infra" beside "resources", not inside it.')
+    if resources.use_spot is not None:
+        update["provisioning"] = ("spot",) if resources.use_spot else ("on-demand",)
+        if "provisioning" in pool.model_fields_set and pool.provisioning != update["provisioning"]:
+            document.report((*path, "resources", "use_spot"), 'this contradicts "provisioning". Keep one.')
+    if pool.workers.min == pool.workers.max:
+        update["workers"] = type(pool.workers)(min=pool.workers.min, max=pool.workers.max)
+    return pool.model_copy(update=update)
+
+
+def _check_sources(document: Document, pool: PoolSpec, path: KeyPath, base: Path) -> None:
+    if pool.workdir and not (base / os.path.expanduser(pool.workdir)).is_dir():
+        document.report(
+            (*path, "workdir"), f'there is no folder "{pool.workdir}". Paths start from the spec\'s folder.'
+        )
+    for target, source in pool.file_mounts.items():
+        if not (base / os.path.expanduser(source)).exists():
+            document.report((*path, "file_mounts", target), f'"{source}" does not exist beside the spec.')
+
+
+def _check_sharing(document: Document, pools: Mapping[str, PoolSpec], volumes: Mapping[str, VolumeSpec | None]) -> None:
+    mounted_by: dict[str, int] = {}
+    for pool_name, pool in pools.items():
+        for path, name in pool.volumes.items():
+            count = mounted_by[name] = mounted_by.get(name, 0) + pool.workers.max * pool.nodes
+            volume = volumes.get(name)
+            if count > 1 and volume and (fix := infras.rules(volume.infra.infra).single_node(volume)):
+                message = f'only one node can mount "{name}", but {count} would. {fix}'
+                document.report(("pools", pool_name, "volumes", path), message)
