@@ -1,0 +1,206 @@
+"""What the runner does on one node: in its own process on the head, and as a Ray actor on the others."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import socket
+import threading
+import time
+from pathlib import Path
+from typing import Any, TypedDict
+
+from . import processes
+from .environment import QUIET_RAY
+from .files import Blobs, remove_tree
+from .keeper import Orders
+from .layout import SETUP, Launch, NodeFolder, RankState, read_json, write_json
+
+_BLOB_LIFETIME = 86400
+
+
+class Rank(TypedDict):
+    node: int
+    env: dict[str, str]
+    # Where this node has each volume, by mount path. Only the pool's set-up has any.
+    volumes: dict[str, str]
+
+
+class Request(TypedDict):
+    """An attempt, as the scheduler sends it."""
+
+    id: str
+    # Comes back in reports. For the pool's set-up it is the revision.
+    tag: str
+    ranks: list[Rank]
+    env: dict[str, str]
+    secrets: dict[str, str]
+    setup: str
+    run: str
+    # The name of a manifest, by the path it is unpacked at.
+    files: dict[str, str]
+    # Whether it gets a home and a working folder of its own.
+    private: bool
+    # Whether `ray.init()` joins the worker's Ray.
+    ray: bool
+    timeout: float | None
+    expiry: tuple[float, float] | None
+
+
+class Agent:
+    def __init__(self, root: str | None = None) -> None:
+        # An actor learns its node's folder from the Ray that started it.
+        self._node = NodeFolder(Path(root or os.environ[processes.MARK]))
+        self._launch: Launch = read_json(self._node.launch)
+        self._home = self._node.home(self._launch)
+        self._info: dict[str, Any] = read_json(self._node.info)
+        self._base_env: dict[str, str] = json.loads(os.environ["POOLFORM_BASE_ENVIRONMENT"])
+        self._blobs = Blobs(self._node.blobs)
+        self._events = os.open(self._node.events, os.O_RDWR | os.O_NONBLOCK)
+        self._one_writer = threading.Lock()
+        self._pruned_at = time.monotonic()
+
+    def describe(self) -> dict[str, Any]:
+        from .ray_start import node_cpus, node_memory
+
+        return {"cpus": node_cpus(self._launch), "memory": node_memory(self._launch)}
+
+    def states(self) -> dict[str, RankState]:
+        with contextlib.suppress(BlockingIOError):
+            os.read(self._events, 1 << 16)
+        return self._node.states()
+
+    def wait(self, longest: float) -> None:
+        """Returns as soon as an attempt has started or ended."""
+        select.select([self._events], [], [], longest)
+
+    def fileno(self) -> int:
+        return self._events
+
+    def missing(self, manifests: list[str]) -> list[str]:
+        return self._blobs.missing(manifests)
+
+    def put(self, name: str, data: bytes) -> None:
+        self._blobs.put(name, data)
+
+    def prepare(self, request: Request, rank: int) -> int:
+        """Claims the attempt's id and lays out its files, unless that was done. Returns a free port."""
+        folder = self._node.attempt(request["id"])
+        if not folder.state():
+            state: RankState = {"phase": "prepared", "nodes": [r["node"] for r in request["ranks"]]}
+            state["tag"] = request["tag"]
+            remove_tree(folder.path)
+            folder.path.mkdir()
+            try:
+                self._lay_out(request, request["ranks"][rank], folder.path)
+            except OSError as error:
+                state |= {"phase": "ended", "outcome": "failed_setup", "ended_at": time.time()}
+                state["detail"] = f"its files cannot be put in place: {error}"
+            folder.write(state)
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            return probe.getsockname()[1]
+
+    def _lay_out(self, request: Request, rank: Rank, folder: Path) -> None:
+        if request["id"] == SETUP:
+            processes.kill_all(lambda: processes.marked(folder))
+            return self._lay_out_pool(request, rank)
+        if request["ray"]:
+            # `ray.init()` joins the cluster that this file names. A job's own `ray start` writes over it.
+            (folder / "ray").mkdir()
+            port = self._launch.get("ray_port", self._info["ray_port"])
+            (folder / "ray/ray_current_cluster").write_text(f"{self._launch['addresses'][0]}:{port}")
+        if request["private"]:
+            home = folder / "home"
+            home.mkdir()
+            for entry in self._home.iterdir():
+                if entry.name != "sky_workdir" and f"~/{entry.name}" not in request["files"]:
+                    (home / entry.name).symlink_to(entry)
+            if "~/sky_workdir" not in request["files"]:
+                shutil.copytree(self._home / "sky_workdir", home / "sky_workdir", symlinks=True)
+            for target, manifest in sorted(request["files"].items()):
+                self._blobs.unpack(manifest, _resolve(target, home))
+        return None
+
+    def _lay_out_pool(self, request: Request, rank: Rank) -> None:
+        """Replaces the files and links of the last revision, and leaves what jobs have written."""
+        record = self._node.root / "placed.json"
+        for path in map(Path, read_json(record) or ()):
+            if path.is_symlink() or path.is_file():
+                path.unlink()
+        placed: list[Path] = []
+        try:
+            for target, source in rank["volumes"].items():
+                if (link := _resolve(target, self._home)) != Path(source):
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    with contextlib.suppress(OSError):
+                        link.rmdir()
+                    link.symlink_to(source)
+                    placed.append(link)
+            for target, manifest in sorted(request["files"].items()):
+                placed += self._blobs.unpack(manifest, _resolve(target, self._home))
+        finally:
+            # What was copied onto a volume is data from then on, and is never deleted.
+            mounts = [_resolve(target, self._home) for target in rank["volumes"]]
+            write_json(record, [str(path) for path in placed if not any(m in path.parents for m in mounts)])
+
+    def start(self, request: Request, rank: int, master_port: int) -> None:
+        folder = self._node.attempt(request["id"]).path
+        home = folder / "home" if request["private"] else self._home
+        shared = self._launch["envs"] | {"MASTER_PORT": str(master_port)} | request["env"]
+        own = {"HOME": str(home), processes.MARK: str(folder)}
+        env = self._python_env() | self._ray_env(request, shared) | shared | request["ranks"][rank]["env"]
+        orders: Orders = {
+            "setup": request["setup"],
+            "run": request["run"],
+            "cwd": str(home / "sky_workdir"),
+            "env": env | request["secrets"] | own,
+            "timeout": request["timeout"],
+            "expiry": request["expiry"],
+            "linger": request["id"] == SETUP,
+        }
+        self._tell_daemon({"start": request["id"], "orders": orders})
+
+    def _python_env(self) -> dict[str, str]:
+        env = self._base_env | {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "UV_SYSTEM_CERTS": "1"}
+        if self._launch["prefer_image_python"]:
+            return env | {"PATH": f"{env['PATH']}:{self._node.environment}/bin"}
+        return env | {"PATH": f"{self._node.environment}/bin:{env['PATH']}", "VIRTUAL_ENV": str(self._node.environment)}
+
+    def _ray_env(self, request: Request, shared: dict[str, str]) -> dict[str, str]:
+        env = QUIET_RAY | {"RAY_TMPDIR": f"{self._info['short']}/attempts/{request['id']}"}
+        if self._launch["addresses"][0] == "127.0.0.1":
+            env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        if request["ray"]:
+            # Tasks run in the job's Python, not ours. Secrets stay out: Ray puts these on its command lines.
+            runtime_env = {"py_executable": "python", "env_vars": shared}
+            env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self._node.token)}
+            env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": runtime_env})
+            env["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
+        return env
+
+    def release(self, id: str) -> None:
+        self._node.attempt(id).go.touch()
+
+    def cancel(self, id: str, nodes: list[int]) -> None:
+        self._tell_daemon({"cancel": id, "nodes": nodes})
+
+    def read_log(self, id: str, offset: int, size: int) -> bytes:
+        return self._node.attempt(id).read_log(offset, size)
+
+    def forget(self, id: str) -> None:
+        folder = self._node.attempt(id)
+        if (state := folder.state()) and state["phase"] == "ended":
+            remove_tree(folder.path)
+        if time.monotonic() > self._pruned_at + 3600:
+            self._pruned_at = time.monotonic()
+            self._blobs.prune(_BLOB_LIFETIME)
+
+    def _tell_daemon(self, command: dict[str, Any]) -> None:
+        with self._one_writer:
+            self._node.tell_daemon(command)
+
+
+def _resolve(target: str, home: Path) -> Path:
+    return home / target.removeprefix("~/")

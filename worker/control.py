@@ -1,0 +1,162 @@
+"""Starting, configuring and halting a node. Every step can be repeated, and runs under a lock on the node.
+
+On a remote node: `python -m poolform.worker.control configure ROOT` with JSON on standard input, or `… halt ROOT`.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import pwd
+import random
+import secrets
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Generator
+from pathlib import Path
+
+from . import environment, processes
+from .layout import Launch, NodeFolder, read_json, write_json
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/cuda/bin:/opt/homebrew/bin"
+
+
+class NodeError(Exception):
+    """Why this node cannot be a worker, in words for the user."""
+
+
+@contextlib.contextmanager
+def _locked(node: NodeFolder) -> Generator[None]:
+    with (node.root / "control.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def boot(root: Path, inherit_environment: bool = False) -> int:
+    """Starts the daemon unless it runs. Returns its pid."""
+    node = NodeFolder(root)
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    root.chmod(0o700)
+    with _locked(node):
+        if pid := node.daemon_pid():
+            return pid
+        _end_processes(node)
+        for folder in (node.attempts, node.blobs):
+            folder.mkdir(exist_ok=True)
+        for pipe in (node.commands, node.events):
+            pipe.unlink(missing_ok=True)
+            os.mkfifo(pipe, 0o600)
+        # Ray's sockets must have paths of at most 107 bytes, which only a link in /tmp can promise.
+        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": f"/tmp/pf-{secrets.token_hex(4)}"}
+        write_json(node.info, info | {"pid": None})
+        os.symlink(root, info["short"])
+        with node.daemon_lock.open("w") as lock, node.log.open("wb") as log:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            started = subprocess.check_output(
+                [sys.executable, "-P", "-m", f"{__package__}.daemon", str(root), str(lock.fileno())],
+                cwd=root,
+                env=_daemon_environment(root, inherit_environment),
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+                pass_fds=[lock.fileno()],
+                start_new_session=True,
+            )
+        write_json(node.info, info | {"pid": int(started)})
+        return int(started)
+
+
+def _daemon_environment(root: Path, inherit: bool) -> dict[str, str]:
+    base = {"PATH": _SYSTEM_PATH, "LANG": "C.UTF-8"}
+    with contextlib.suppress(KeyError):
+        base |= dict.fromkeys(("USER", "LOGNAME"), pwd.getpwuid(os.getuid()).pw_name)
+    # Ray gets another home, and must still find a poolform that was installed with `pip install --user`.
+    own = {"PYTHONUSERBASE": site.getuserbase(), processes.MARK: str(root)}
+    return base | (dict(os.environ) if inherit else {}) | own
+
+
+def _quiet_port() -> int:
+    """A free port below the range that the kernel hands out, so that it is still free when Ray restarts."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.randrange(20000, 32000)))
+            return probe.getsockname()[1]
+
+
+def configure(root: Path, launch: Launch) -> int:
+    """Has the daemon run Ray this way. Returns the port that Ray has if this node is the head."""
+    node = NodeFolder(root)
+    with _locked(node):
+        environment.build(node.environment)
+        home = node.home(launch)
+        for folder in ("sky_workdir", ".cache"):
+            (home / folder).mkdir(parents=True, exist_ok=True)
+        if not launch["home"]:
+            environment.quieten_ray(home)
+        if read_json(node.launch) != launch:
+            node.token.write_text(launch["token"])
+            write_json(node.launch, launch)
+            node.runner_port.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                # A daemon that has yet to open its pipe reads the file anyway.
+                node.tell_daemon({"relaunch": True})
+        return read_json(node.info)["ray_port"]
+
+
+def check_gpus(wanted: list[str]) -> None:
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True) if shutil.which("nvidia-smi") else None
+    present = sum(line.startswith(b"GPU ") for line in listing.stdout.splitlines()) if listing else 0
+    if any(int(index) >= present for index in wanted if index.isdigit()):
+        raise NodeError(
+            f"it needs GPU {', '.join(wanted)}, but nvidia-smi finds {present} on the machine. Ask for fewer, "
+            "or rehearse on infra local with local: {simulate_accelerators: true}."
+        )
+
+
+def halt(root: Path) -> None:
+    """Returns when nothing runs that the node started. Its files stay."""
+    node = NodeFolder(root)
+    if root.exists():
+        with _locked(node):
+            _end_processes(node)
+
+
+def _end_processes(node: NodeFolder) -> None:
+    if pid := node.daemon_pid():
+        processes.send([pid], signal.SIGKILL)
+        processes.kill_all(lambda: processes.in_group(pid))
+    # Keepers end their own trees now that the daemon is dead, which works without /proc too.
+    with node.keepers_lock.open("w") as lock:
+        for _ in range(100):
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.02)
+    if not processes.kill_all(lambda: processes.marked(node.root)):
+        raise NodeError(f"processes {sorted(processes.marked(node.root))} do not end. Look at them, then try again.")
+    node.runner_port.unlink(missing_ok=True)
+    if (info := read_json(node.info)) and Path(info["short"]).resolve() == node.root.resolve():
+        Path(info["short"]).unlink()
+
+
+def main() -> None:
+    verb, root = sys.argv[1], Path(sys.argv[2])
+    try:
+        if verb == "halt":
+            return halt(root)
+        request = json.load(sys.stdin)
+        if request["check_gpus"]:
+            check_gpus(request["launch"]["gpus"])
+        if request["start_daemon"]:
+            boot(root, request["inherit_environment"])
+        return print(configure(root, request["launch"]))
+    except (NodeError, OSError) as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,164 @@
+"""The node's first process, and its life. It keeps Ray running and forks a keeper for each attempt.
+
+It has one thread, so it alone decides whether an attempt starts, and a fork costs a millisecond.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from . import processes
+from .keeper import CANCEL, Keeper, Orders
+from .layout import NodeFolder, Outcome, RankState, read_json
+
+
+class Daemon:
+    def __init__(self, node: NodeFolder, lock: int) -> None:
+        self._node = node
+        self._commands = os.open(node.commands, os.O_RDWR)
+        self._events = os.open(node.events, os.O_RDWR | os.O_NONBLOCK)
+        self._signals, wakeup = os.pipe()
+        os.set_blocking(wakeup, False)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        # Children hold the first end, and see it close when this process dies, however it dies.
+        self._alive, alive_end = os.pipe()
+        self._own_descriptors = (lock, alive_end, self._commands, self._events, self._signals, wakeup)
+        self._keepers: dict[int, str] = {}
+        self._ray: subprocess.Popen[bytes] | None = None
+        self._ray_due = 0.0
+        self._unread = b""
+
+    def run(self) -> None:
+        for id in self._node.states():
+            self._end(id, "lost")
+        while self._node.info.exists():
+            waiting_for_ray = self._ray is None and self._node.launch.exists()
+            if waiting_for_ray and time.monotonic() >= self._ray_due:
+                self._start_ray()
+            readable, _, _ = select.select([self._commands, self._signals], [], [], 0.5 if waiting_for_ray else 30)
+            try:
+                if self._signals in readable:
+                    os.read(self._signals, 4096)
+                if self._commands in readable:
+                    self._read_commands()
+                self._reap()
+                if not readable:
+                    # Keeps cleaners of /tmp away from the link.
+                    os.utime(read_json(self._node.info)["short"], follow_symlinks=False)
+            except OSError:
+                traceback.print_exc()
+
+    def _read_commands(self) -> None:
+        *lines, self._unread = (self._unread + os.read(self._commands, 1 << 20)).split(b"\n")
+        for line in filter(None, lines):
+            try:
+                command: dict[str, Any] = json.loads(line)
+            except ValueError:
+                continue
+            if "start" in command:
+                self._start(command["start"], command["orders"])
+            elif "cancel" in command:
+                self._cancel(command["cancel"], command["nodes"])
+            else:
+                self._stop_ray()
+                self._ray_due = 0
+
+    def _start(self, id: str, orders: Orders) -> None:
+        folder = self._node.attempt(id)
+        state = folder.state()
+        if not state or state["phase"] != "prepared":
+            return None
+        state["phase"] = "setup" if orders["setup"] else "run"
+        folder.write(state)
+        # Held back until the keeper has its handlers, so that an early cancel cannot kill it.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {CANCEL})
+        try:
+            pid = os.fork()
+        except OSError as error:
+            return self._end(id, "failed_setup", f"the node cannot start a process: {error}")
+        if pid == 0:
+            self._become_keeper(id, state, orders)
+        self._keepers[pid] = id
+        return self._announce()
+
+    def _become_keeper(self, id: str, state: RankState, orders: Orders) -> None:
+        try:
+            os.setsid()
+            signal.set_wakeup_fd(-1)
+            fcntl.flock(os.open(self._node.keepers_lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+            for descriptor in self._own_descriptors:
+                os.close(descriptor)
+            Keeper(self._node.attempt(id), state, orders, self._alive).run()
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(0)
+
+    def _cancel(self, id: str, nodes: list[int]) -> None:
+        if running := [pid for pid, kept in self._keepers.items() if kept == id]:
+            return processes.send(running, CANCEL)
+        folder = self._node.attempt(id)
+        if not folder.state():
+            # The record of the end is what stops a start that comes late.
+            folder.path.mkdir(exist_ok=True)
+            folder.write({"phase": "prepared", "nodes": nodes})
+        return self._end(id, "cancelled")
+
+    def _end(self, id: str, outcome: Outcome, detail: str = "") -> None:
+        """Records the end of an attempt whose keeper did not."""
+        folder = self._node.attempt(id)
+        if (state := folder.state()) and state["phase"] != "ended":
+            if state["phase"] != "prepared":
+                processes.kill_all(lambda: processes.marked(folder.path))
+            folder.write(state | {"phase": "ended", "outcome": outcome, "detail": detail, "ended_at": time.time()})
+        self._announce()
+
+    def _announce(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._events, b".")
+
+    def _reap(self) -> None:
+        for pid in list(self._keepers):
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                self._end(self._keepers.pop(pid), "lost")
+        if self._ray and self._ray.poll() is not None:
+            self._stop_ray()
+
+    def _start_ray(self) -> None:
+        self._ray_due = time.monotonic() + 3
+        command = [sys.executable, "-P", "-m", f"{__package__}.ray_start", str(self._node.root)]
+        self._ray = subprocess.Popen(command, stdin=self._alive)
+
+    def _stop_ray(self) -> None:
+        self._node.runner_port.unlink(missing_ok=True)
+        # Keepers have left the group, bar one that was forked this instant.
+        processes.kill_all(lambda: processes.in_group(os.getpid()) - self._keepers.keys())
+        if self._ray:
+            self._ray.wait()
+            self._ray = None
+
+
+def main() -> None:
+    root, lock = Path(sys.argv[1]), int(sys.argv[2])
+    # The second fork leaves whoever started the node no child to wait for.
+    if pid := os.fork():
+        print(pid, flush=True)
+        os._exit(0)
+    os.setsid()
+    os.dup2(2, 1)
+    os.set_inheritable(lock, False)
+    Daemon(NodeFolder(root), lock).run()
+
+
+if __name__ == "__main__":
+    main()

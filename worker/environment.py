@@ -1,0 +1,71 @@
+"""The Python environment that `setup` and jobs use: their own to change, with Ray, pip and uv lent by ours."""
+
+import importlib.metadata
+import shlex
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+# Without these, Ray reports usage even when told not to, and asks a public DNS server for its own address.
+QUIET_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+    "RAY_USAGE_STATS_PROMPT_ENABLED": "0",
+}
+
+
+def quieten_ray(home: Path) -> None:
+    """Where Ray finds this file, it does not probe the clouds' metadata servers."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def build(folder: Path) -> None:
+    """Takes milliseconds and needs no network. What the user has installed is kept."""
+    stamp = folder / "built-from"
+    source = f"{sys.executable} {importlib.metadata.version('ray')}"
+    if stamp.exists() and stamp.read_text() == source:
+        return
+    import uv
+
+    venv.EnvBuilder(symlinks=True).create(folder)
+    # Outside the environment, so that pip installs over these and never uninstalls them.
+    lent = folder.with_name("lent-packages")
+    shutil.rmtree(lent, ignore_errors=True)
+    lent.mkdir()
+    for name, source_path in _top_level_paths(["ray", "pip"]).items():
+        (lent / name).symlink_to(source_path)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    (packages / "lent-packages.pth").write_text(f"{lent}\n")
+
+    python = shlex.quote(str(folder / "bin/python"))
+    commands = {
+        "pip": f"{python} -m pip",
+        "pip3": f"{python} -m pip",
+        "ray": f"{python} -m ray.scripts.scripts",
+        "uv": shlex.quote(uv.find_uv_bin()),
+    }
+    for name, command in commands.items():
+        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / "bin" / name).chmod(0o755)
+    stamp.write_text(source)
+
+
+def _top_level_paths(distributions: list[str]) -> dict[str, Path]:
+    """The entries of site-packages that these distributions and their requirements own."""
+    from packaging.requirements import Requirement
+
+    paths: dict[str, Path] = {}
+    for name in distributions:
+        distribution = importlib.metadata.distribution(name)
+        for line in (distribution.read_text("RECORD") or "").splitlines():
+            top = line.partition(",")[0].partition("/")[0]
+            if top not in paths and top not in ("..", "__pycache__", "bin"):
+                paths[top] = Path(str(distribution.locate_file(top)))
+        for requirement in map(Requirement, distribution.requires or ()):
+            needed = requirement.marker is None or requirement.marker.evaluate({"extra": ""})
+            if needed and requirement.name not in distributions:
+                distributions.append(requirement.name)
+    # Namespace packages such as `google` hold other distributions too, which come along.
+    return paths

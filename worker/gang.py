@@ -1,0 +1,63 @@
+"""What the states of an attempt's ranks mean for the attempt."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from .layout import Outcome, RankState
+
+# A lost node explains any failure that it caused on the others, and a failure explains the cancels that follow.
+_PRECEDENCE: tuple[Outcome, ...] = ("lost", "expired", "timeout", "failed_setup", "failed", "cancelled", "succeeded")
+
+
+class Report(TypedDict):
+    id: str
+    tag: str
+    phase: Literal["starting", "running", "ended"]
+    outcome: Outcome | None
+    code: int | None
+    detail: str
+    # Seconds, so that the clocks of node and scheduler need not agree.
+    ended_ago: float
+    log_sizes: list[int]
+
+
+def report(id: str, ranks: Sequence[RankState | None], now: float) -> Report:
+    """A rank of None is on a node that does not answer, so the attempt cannot be called over."""
+    known = [rank for rank in ranks if rank]
+    result: Report = {
+        "id": id,
+        "tag": next((rank["tag"] for rank in known if "tag" in rank), ""),
+        "phase": "running" if any(rank["phase"] == "run" for rank in known) else "starting",
+        "outcome": None,
+        "code": None,
+        "detail": "",
+        "ended_ago": 0,
+        "log_sizes": [rank.get("log_size", 0) if rank else 0 for rank in ranks],
+    }
+    if len(known) < len(ranks) or any(rank["phase"] != "ended" for rank in known):
+        return result
+    cause = min(known, key=lambda rank: (_PRECEDENCE.index(rank.get("outcome", "lost")), rank.get("ended_at", 0)))
+    outcome = cause.get("outcome", "lost")
+    culprit = f"rank {known.index(cause)}" if len(ranks) > 1 and outcome.startswith("failed") else ""
+    return result | {
+        "phase": "ended",
+        "outcome": outcome,
+        "code": cause.get("code"),
+        "detail": ": ".join(filter(None, (culprit, cause.get("detail")))),
+        "ended_ago": max(0, now - max(rank.get("ended_at", now) for rank in known)),
+    }
+
+
+def must_stop(ranks: Sequence[RankState | None]) -> bool:
+    """Whether one rank has ended badly while others have not ended."""
+    known = [rank for rank in ranks if rank]
+    ended_badly = any(rank["phase"] == "ended" and rank.get("outcome") != "succeeded" for rank in known)
+    return ended_badly and any(rank["phase"] != "ended" for rank in known)
+
+
+def may_run(ranks: Sequence[RankState | None]) -> bool:
+    """Whether ranks wait for each other's set-up, and all of it is done."""
+    past_setup = all(
+        rank and (rank["phase"] in ("ready", "run") or rank.get("outcome") == "succeeded") for rank in ranks
+    )
+    return past_setup and any(rank and rank["phase"] == "ready" for rank in ranks)

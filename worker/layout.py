@@ -1,0 +1,148 @@
+"""The files of one node, which its processes share, and which outlive them."""
+
+import fcntl
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NotRequired, TypedDict
+
+# The pool's `setup` runs as an attempt with this id.
+SETUP = "setup"
+
+Phase = Literal["prepared", "setup", "ready", "run", "ended"]
+Outcome = Literal["succeeded", "failed", "failed_setup", "timeout", "expired", "cancelled", "lost"]
+
+
+class Launch(TypedDict):
+    """How a node runs Ray and jobs. A change restarts Ray, and leaves jobs running."""
+
+    token: str
+    rank: int
+    addresses: list[str]
+    # The head's choice. The head is not told.
+    ray_port: NotRequired[int]
+    cpus: float | None
+    memory: int | None
+    gpus: list[str]
+    tpus: int
+    home: str | None
+    envs: dict[str, str]
+    prefer_image_python: bool
+
+
+class RankState(TypedDict):
+    """One rank of an attempt. It is written by whoever owns it: the agent, the daemon, then the keeper."""
+
+    phase: Phase
+    # The nodes of all ranks, in rank order.
+    nodes: list[int]
+    tag: NotRequired[str]
+    outcome: NotRequired[Outcome]
+    code: NotRequired[int | None]
+    detail: NotRequired[str]
+    ended_at: NotRequired[float]
+    # Added when it is read.
+    log_size: NotRequired[int]
+
+
+def read_json(path: Path) -> Any:
+    """None if there is no such file, or a power cut left it empty."""
+    try:
+        return json.loads(path.read_bytes() or b"null")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_json(path: Path, value: object) -> None:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft.write_text(json.dumps(value))
+    draft.replace(path)
+
+
+@dataclass(frozen=True)
+class AttemptFolder:
+    path: Path
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log"
+
+    @property
+    def go(self) -> Path:
+        """Appears when every rank has finished its set-up."""
+        return self.path / "go"
+
+    def state(self) -> RankState | None:
+        state: RankState | None = read_json(self.path / "state.json")
+        if state:
+            try:
+                state["log_size"] = self.log.stat().st_size
+            except FileNotFoundError:
+                state["log_size"] = 0
+        return state
+
+    def write(self, state: RankState) -> None:
+        write_json(self.path / "state.json", state)
+
+    def read_log(self, offset: int, size: int) -> bytes:
+        try:
+            with self.log.open("rb") as log:
+                log.seek(offset)
+                return log.read(size)
+        except FileNotFoundError:
+            return b""
+
+
+class NodeFolder:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        # The daemon's pid, its short path and Ray's port.
+        self.info = root / "node.json"
+        self.launch = root / "launch.json"
+        self.token = root / "token"
+        self.runner_port = root / "runner.port"
+        self.epoch = root / "epoch.json"
+        # Held by the daemon for as long as it lives, and shared by the keepers for as long as they do.
+        self.daemon_lock = root / "daemon.lock"
+        self.keepers_lock = root / "keepers.lock"
+        # Named pipes, to the daemon and from it. Secrets pass through the first, and so never touch the disk.
+        self.commands = root / "commands"
+        self.events = root / "events"
+        self.log = root / "node.log"
+        self.attempts = root / "attempts"
+        self.blobs = root / "blobs"
+        self.environment = root / "env"
+
+    def attempt(self, id: str) -> AttemptFolder:
+        return AttemptFolder(self.attempts / id)
+
+    def states(self) -> dict[str, RankState]:
+        found = {id: self.attempt(id).state() for id in os.listdir(self.attempts)}
+        return {id: state for id, state in found.items() if state}
+
+    def home(self, launch: Launch) -> Path:
+        return Path(launch["home"] or self.root / "home")
+
+    def daemon_pid(self) -> int | None:
+        """None if it is dead. A lock tells, since a pid may have been given to another process."""
+        return read_json(self.info)["pid"] if is_held(self.daemon_lock) and self.info.exists() else None
+
+    def tell_daemon(self, command: dict[str, Any]) -> None:
+        pipe = os.open(self.commands, os.O_WRONLY | os.O_NONBLOCK)
+        os.set_blocking(pipe, True)
+        with open(pipe, "wb") as file:
+            # The first newline ends whatever a killed writer left half written.
+            file.write(b"\n" + json.dumps(command).encode() + b"\n")
+
+
+def is_held(lock: Path) -> bool:
+    """Whether a process has an exclusive lock on the file."""
+    try:
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False

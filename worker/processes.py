@@ -1,0 +1,91 @@
+"""Finding and ending the processes that a node started: by parentage, group or the mark they inherit, never by name."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+# Its value is a folder: the node's root for the daemon and Ray, an attempt's folder for a job.
+MARK = "POOLFORM_PROCESS_OWNER"
+
+_LINUX = sys.platform == "linux"
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None)
+
+
+class _Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+
+
+def _pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
+def _living() -> list[_Process]:
+    rows: list[list[str]] = []
+    if _LINUX:
+        for pid in _pids():
+            with contextlib.suppress(OSError):
+                rows.append([str(pid), *Path(f"/proc/{pid}/stat").read_text("latin-1").rpartition(")")[2].split()])
+    else:
+        listing = subprocess.check_output(
+            ["/bin/ps", "-A", "-o", "pid=", "-o", "state=", "-o", "ppid=", "-o", "pgid="], start_new_session=True
+        )
+        rows = [line.split() for line in listing.decode().splitlines()]
+    return [_Process(int(row[0]), int(row[2]), int(row[3])) for row in rows if len(row) > 3 and row[1][0] != "Z"]
+
+
+def adopt_orphans() -> None:
+    """On Linux, makes this process the parent of descendants that detach, so that none escapes."""
+    if _LINUX:
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def in_group(group: int) -> set[int]:
+    return {process.pid for process in _living() if process.group == group} - {os.getpid()}
+
+
+def descendants(groups: Iterable[int]) -> set[int]:
+    """The descendants of this process, and the members of these process groups with theirs."""
+    living, groups = _living(), set(groups)
+    found = {os.getpid()} | {process.pid for process in living if process.group in groups}
+    while more := {process.pid for process in living if process.parent in found} - found:
+        found |= more
+    return found - {os.getpid()}
+
+
+def marked(folder: Path) -> set[int]:
+    """On Linux, the processes that were started for `folder` or for something in it."""
+    entry = f"\0{MARK}={folder}".encode()
+    found: set[int] = set()
+    for pid in _pids() if _LINUX else ():
+        with contextlib.suppress(OSError):
+            environment = b"\0" + Path(f"/proc/{pid}/environ").read_bytes()
+            if entry + b"\0" in environment or entry + b"/" in environment:
+                found.add(pid)
+    return found - {os.getpid()}
+
+
+def send(pids: Iterable[int], number: signal.Signals) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def kill_all(find: Callable[[], set[int]], patience: float = 30) -> bool:
+    """Kills what `find` finds, until it finds nothing. False if something will not die."""
+    deadline = time.monotonic() + patience
+    while pids := find():
+        if time.monotonic() > deadline:
+            return False
+        send(pids, signal.SIGKILL)
+        time.sleep(0.02)
+    return True

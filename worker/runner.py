@@ -1,0 +1,257 @@
+"""The server on a worker's head. It starts attempts on the worker's nodes, and reports on them.
+
+It keeps nothing that matters in memory: a new runner finds every attempt in the nodes' folders.
+"""
+
+import asyncio
+import contextlib
+import time
+import traceback
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from . import gang
+from .agent import Agent, Request
+from .layout import SETUP, Launch, NodeFolder, RankState, read_json, write_json
+from .wire import PROTOCOL, Channel
+
+# How often growing logs and changes of phase are noticed. Starts and ends are noticed at once.
+_BUSY_POLL = 0.2
+_IDLE_POLL = 10
+_LOST_RANK: RankState = {"phase": "ended", "nodes": [], "outcome": "lost"}
+
+
+class Refusal(Exception):
+    pass
+
+
+class Head:
+    """The head's own agent, called without a trip through Ray."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+
+    async def call(self, method: str, *arguments: Any, slow: bool = False) -> Any:
+        function = getattr(self._agent, method)
+        return await asyncio.to_thread(function, *arguments) if slow else function(*arguments)
+
+    async def wait(self, longest: float) -> None:
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(self._agent, woken.set)
+        timer = loop.call_later(longest, woken.set)
+        await woken.wait()
+        timer.cancel()
+        loop.remove_reader(self._agent)
+
+
+class Peer:
+    """Another node's agent, as a Ray actor."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+
+    async def call(self, method: str, *arguments: Any, slow: bool = False) -> Any:
+        return await asyncio.wait_for(getattr(self._actor, method).remote(*arguments), 3600 if slow else 30)
+
+    async def wait(self, longest: float) -> None:
+        await self.call("wait", longest)
+
+
+class Runner:
+    def __init__(self, node: NodeFolder, launch: Launch, agents: list[Head | Peer]) -> None:
+        self._node, self._token, self._agents = node, launch["token"], agents
+        # The attempts on each node, or None while it does not answer.
+        self._states: list[dict[str, RankState] | None] = [None] * len(agents)
+        self._reading = [asyncio.Lock() for _ in agents]
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._leader: Channel | None = None
+        self._told: dict[str, Any] = {}
+        self._changed = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def serve(self) -> None:
+        server = await asyncio.start_server(self._converse, "127.0.0.1", 0)
+        for index in range(len(self._agents)):
+            self._spawn(self._watch(index))
+        write_json(self._node.runner_port, server.sockets[0].getsockname()[1])
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            self._tend()
+            self._spawn(self._tell_leader())
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        async def logged() -> None:
+            try:
+                await work
+            except Exception:
+                traceback.print_exc()
+
+        task = asyncio.create_task(logged())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _watch(self, index: int) -> None:
+        while True:
+            try:
+                states = await self._read(index)
+                busy = any(state["phase"] != "ended" for state in states.values())
+                await self._agents[index].wait(_BUSY_POLL if busy else _IDLE_POLL)
+            except Exception:
+                self._states[index] = None
+                self._changed.set()
+                await asyncio.sleep(0.5)
+
+    async def _read(self, index: int) -> dict[str, RankState]:
+        async with self._reading[index]:
+            states = self._states[index] = await self._agents[index].call("states")
+        self._changed.set()
+        return states
+
+    def _lock(self, id: str) -> asyncio.Lock:
+        return self._locks.setdefault(id, asyncio.Lock())
+
+    def _nodes(self) -> dict[str, list[int]]:
+        return {id: state["nodes"] for states in self._states for id, state in (states or {}).items()}
+
+    def _ranks(self, id: str, nodes: list[int]) -> list[RankState | None]:
+        """A node that answers, yet knows nothing of its rank, was wiped or never got it."""
+        absent = None if self._lock(id).locked() else _LOST_RANK
+        return [None if (states := self._states[node]) is None else states.get(id, absent) for node in nodes]
+
+    def _report(self, id: str, nodes: list[int]) -> gang.Report:
+        return gang.report(id, self._ranks(id, nodes), time.time())
+
+    def _tend(self) -> None:
+        for id, nodes in self._nodes().items():
+            if len(nodes) > 1 and not self._lock(id).locked():
+                ranks = self._ranks(id, nodes)
+                running = [node for node, rank in zip(nodes, ranks, strict=True) if rank and rank["phase"] != "ended"]
+                if gang.must_stop(ranks):
+                    self._spawn(self._on(running, "cancel", id, nodes))
+                elif gang.may_run(ranks):
+                    self._spawn(self._on(running, "release", id))
+
+    async def _on(self, nodes: list[int], method: str, *arguments: Any, slow: bool = False) -> None:
+        await asyncio.gather(*(self._agents[node].call(method, *arguments, slow=slow) for node in nodes))
+
+    async def _tell_leader(self) -> None:
+        if not self._leader:
+            return
+        reports = {id: self._report(id, nodes) for id, nodes in self._nodes().items() if id != SETUP}
+        essence: dict[str, Any] = {id: (r["phase"], r["log_sizes"]) for id, r in reports.items()}
+        essence[SETUP] = self._fit_for_jobs()
+        news = [report for id, report in reports.items() if self._told.get(id) != essence[id]]
+        told, self._told = self._told, essence
+        if news or told.get(SETUP) != essence[SETUP]:
+            with contextlib.suppress(ConnectionError):
+                await self._leader.send({"reports": news, "fit": essence[SETUP]})
+
+    def _fit_for_jobs(self) -> bool:
+        return all(states and states.get(SETUP, {}).get("outcome") == "succeeded" for states in self._states)
+
+    async def _converse(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel(reader, writer)
+        try:
+            await asyncio.wait_for(channel.authenticate(self._token, as_runner=True), 30)
+            while True:
+                self._spawn(self._answer(channel, await channel.receive()))
+        except (OSError, TimeoutError):
+            channel.close()
+            if self._leader is channel:
+                self._leader = None
+
+    async def _answer(self, channel: Channel, message: dict[str, Any]) -> None:
+        for_anyone: dict[str, Callable[..., Awaitable[Any]]] = {
+            "hello": self.hello,
+            "put": self.put,
+            "set_up": self.set_up,
+            "read_log": self.read_log,
+            "lead": lambda epoch: self.lead(channel, epoch),
+        }
+        for_the_leader = {"start": self.start, "cancel": self.cancel, "forget": self.forget}
+        try:
+            if message["call"] in for_the_leader and channel is not self._leader:
+                raise Refusal("another scheduler leads this worker")
+            reply = {"result": await (for_anyone | for_the_leader)[message["call"]](*message["arguments"])}
+        except Exception as error:
+            reply = {"error": str(error) or type(error).__name__}
+        with contextlib.suppress(ConnectionError):
+            await channel.send(reply | {"reply": message["number"]})
+
+    async def hello(self) -> dict[str, Any]:
+        """`shape` is None until every node answers."""
+        shape = None
+        if all(states is not None for states in self._states):
+            nodes = await asyncio.gather(*(agent.call("describe") for agent in self._agents))
+            shape = {key: min(node[key] for node in nodes) for key in ("cpus", "memory")}
+        nodes = self._nodes().get(SETUP)
+        return {"protocol": PROTOCOL, "shape": shape, "setup": self._report(SETUP, nodes) if nodes else None}
+
+    async def lead(self, channel: Channel, epoch: int) -> None:
+        """From now on only this connection starts and ends attempts, so no late request can undo a newer one."""
+        latest = read_json(self._node.epoch) or 0
+        if epoch < latest:
+            raise Refusal("a newer scheduler leads this worker")
+        if epoch > latest:
+            write_json(self._node.epoch, epoch)
+        self._leader, self._told = channel, {}
+        self._changed.set()
+
+    async def put(self, name: str, data: bytes) -> None:
+        await self._on(list(range(len(self._agents))), "put", name, data, slow=True)
+
+    async def set_up(self, request: Request) -> list[str]:
+        """Runs the pool's set-up, unless this revision's has succeeded or is running. Returns as `start` does."""
+        async with self._lock("replacing the set-up"):
+            if nodes := self._nodes().get(SETUP):
+                last = self._report(SETUP, nodes)
+                if last["tag"] == request["tag"] and last["outcome"] in (None, "succeeded"):
+                    return []
+                await self.cancel(SETUP, nodes)
+                async with asyncio.timeout(60):
+                    while self._report(SETUP, nodes)["phase"] != "ended":
+                        await asyncio.sleep(0.05)
+                await self.forget(SETUP)
+            return await self.start(request)
+
+    async def start(self, request: Request) -> list[str]:
+        """Starts all ranks or none, at most once. If blobs are missing, it returns their names instead."""
+        nodes = [rank["node"] for rank in request["ranks"]]
+        agents = [self._agents[node] for node in nodes]
+        async with self._lock(request["id"]):
+            try:
+                if manifests := list(request["files"].values()):
+                    lacking = await asyncio.gather(*(agent.call("missing", manifests, slow=True) for agent in agents))
+                    if missing := {name for names in lacking for name in names}:
+                        return list(missing)
+                slow = request["private"] or request["id"] == SETUP
+                ports = await asyncio.gather(*(a.call("prepare", request, i, slow=slow) for i, a in enumerate(agents)))
+                if len(nodes) > 1:
+                    prepared = await asyncio.gather(*map(self._read, nodes))
+                    if any(states[request["id"]]["phase"] == "ended" for states in prepared):
+                        return []
+                await asyncio.gather(*(a.call("start", request, i, ports[0]) for i, a in enumerate(agents)))
+            finally:
+                await asyncio.gather(*map(self._read, nodes))
+        return []
+
+    async def cancel(self, id: str, nodes: list[int]) -> None:
+        async with self._lock(id):
+            await self._on(nodes, "cancel", id, nodes)
+            if len(nodes) > 1:
+                # A rank that never started has yet to be recorded as cancelled, and must not read as lost.
+                async with asyncio.timeout(30):
+                    while not all(id in states for states in await asyncio.gather(*map(self._read, nodes))):
+                        await asyncio.sleep(0.02)
+
+    async def read_log(self, id: str, node: int, offset: int, size: int) -> bytes:
+        return await self._agents[node].call("read_log", id, offset, size)
+
+    async def forget(self, id: str) -> None:
+        """Deletes an attempt that has ended, once the store has it all."""
+        async with self._lock(id):
+            nodes = self._nodes().get(id, [])
+            await self._on(nodes, "forget", id, slow=True)
+            await asyncio.gather(*map(self._read, nodes))

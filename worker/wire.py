@@ -1,0 +1,57 @@
+"""The connection between a runner and its client: MessagePack over any byte stream, after both prove the token.
+
+The token itself is never sent, so a stranger who takes over the port learns nothing and cannot pose as the worker.
+"""
+
+import hashlib
+import hmac
+import os
+from typing import Any
+
+import msgpack
+
+PROTOCOL = 1
+_NONCE_BYTES = 16
+
+
+class Channel:
+    def __init__(self, reader: Any, writer: Any) -> None:
+        self._reader, self._writer = reader, writer
+        self._unpacker: Any = msgpack.Unpacker(max_buffer_size=256 * 1024**2, read_size=4096)
+
+    async def authenticate(self, token: str, as_runner: bool) -> None:
+        """Raises ConnectionError unless the other end has the same token."""
+
+        def proof(runner: bool, challenge: bytes, own: bytes) -> bytes:
+            return hmac.digest(token.encode(), bytes([runner]) + challenge + own, hashlib.sha256)
+
+        mine = os.urandom(_NONCE_BYTES)
+        self._writer.write(mine)
+        theirs = await self._exactly(_NONCE_BYTES)
+        self._writer.write(proof(as_runner, theirs, mine))
+        expected = proof(not as_runner, mine, theirs)
+        if not hmac.compare_digest(await self._exactly(len(expected)), expected):
+            raise ConnectionError("the other end does not have this worker's token")
+
+    async def _exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size:
+            data += await self._some(size - len(data))
+        return data
+
+    async def _some(self, most: int) -> bytes:
+        if data := await self._reader.read(most):
+            return data
+        raise ConnectionError("the connection was closed")
+
+    async def send(self, message: dict[str, Any]) -> None:
+        self._writer.write(msgpack.packb(message))
+        await self._writer.drain()
+
+    async def receive(self) -> dict[str, Any]:
+        while (message := next(self._unpacker, None)) is None:
+            self._unpacker.feed(await self._some(1 << 18))
+        return message
+
+    def close(self) -> None:
+        self._writer.close()
