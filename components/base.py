@@ -1,0 +1,54 @@
+"""What the components of every infra share.
+
+The module `components.INFRA` defines `COMPONENTS`, a subclass of `InfraComponents`. Plans and `Infra.observe` find a
+thing's resources by name, so every resource under a component NAME is named `NAME/something`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import pulumi
+
+from ..model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
+
+
+class OwnResource(pulumi.CustomResource):
+    """A resource of poolform's own plugin. `kind` is "INFRA:KIND"; `outputs` names the attributes to fill."""
+
+    def __init__(
+        self,
+        kind: str,
+        name: str,
+        inputs: Mapping[str, Any],
+        opts: pulumi.ResourceOptions | None = None,
+        outputs: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__(f"poolform:{kind}", name, {**dict.fromkeys(outputs), **inputs}, opts)
+
+    def output(self, name: str) -> pulumi.Output[Any]:
+        return getattr(self, name)
+
+
+class InfraComponents(ABC):
+    """Declares one stack's things on one infra. One instance lives for one run of the program.
+
+    What workers share, such as a provider or a network, is declared once, on first need, with no parent, and is
+    named `support.INFRA` or `support.INFRA/something`. It goes when the last worker that needs it does.
+    """
+
+    # Pulumi plugins that must be installed, by name, with the Python package that pins their version.
+    plugins: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+
+    @abstractmethod
+    def worker(
+        self, worker: WorkerBlueprint, volumes: Mapping[str, Any], opts: pulumi.ResourceOptions
+    ) -> pulumi.ComponentResource:
+        """A component named `worker.key`. `volumes` has what `volume` returned, by mount path."""
+
+    def volume(self, volume: VolumeBlueprint, opts: pulumi.ResourceOptions) -> pulumi.ComponentResource:
+        """A component named `volume.key`. It must never replace the volume, nor delete one with `use_existing`."""
+        raise NotImplementedError(f"{volume.spec.infra} has no volumes")

@@ -1,0 +1,67 @@
+"""Workers and volumes on this machine."""
+
+from collections.abc import Mapping
+
+import pulumi
+
+from ..model.blueprint import VolumeBlueprint, WorkerBlueprint
+from .base import InfraComponents, OwnResource
+
+__all__ = ["LocalVolume", "LocalWorker"]
+
+
+class LocalVolume(pulumi.ComponentResource):
+    """A folder that outlives workers. `mark` tells this stack's folders from another's."""
+
+    path: pulumi.Output[str]
+
+    def __init__(
+        self, name: str, *, mark: str, use_existing: bool = False, opts: pulumi.ResourceOptions | None = None
+    ) -> None:
+        super().__init__("poolform:index:LocalVolume", name, None, opts)
+        inputs = {"mark": mark, "key": name, "useExisting": use_existing}
+        child = pulumi.ResourceOptions(parent=self)
+        self.path = OwnResource("local:Folder", f"{name}/folder", inputs, child, ("path",)).output("path")
+        self.register_outputs({})
+
+
+class LocalWorker(pulumi.ComponentResource):
+    """`nodes` daemons on this machine, each with a folder of its own."""
+
+    folder: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        nodes: int = 1,
+        incarnation: int = 1,
+        stopped: bool = False,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:LocalWorker", name, None, opts)
+        inputs = {"mark": mark, "key": name, "nodes": nodes, "incarnation": incarnation, "stopped": stopped}
+        child = pulumi.ResourceOptions(parent=self)
+        self.folder = OwnResource("local:Nodes", f"{name}/nodes", inputs, child, ("folder",)).output("folder")
+        self.register_outputs({})
+
+
+class LocalComponents(InfraComponents):
+    def worker(
+        self, worker: WorkerBlueprint, volumes: Mapping[str, LocalVolume], opts: pulumi.ResourceOptions
+    ) -> LocalWorker:
+        return LocalWorker(
+            worker.key,
+            mark=self.owner.mark,
+            nodes=worker.offer.shape.nodes,
+            incarnation=worker.incarnation,
+            stopped=worker.stopped,
+            opts=opts,
+        )
+
+    def volume(self, volume: VolumeBlueprint, opts: pulumi.ResourceOptions) -> LocalVolume:
+        return LocalVolume(volume.key, mark=self.owner.mark, use_existing=volume.spec.use_existing, opts=opts)
+
+
+COMPONENTS = LocalComponents

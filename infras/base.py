@@ -1,0 +1,219 @@
+"""What poolform asks of an infra while it runs: are the machines there, how are they reached, what bears our mark.
+
+Machines are made and deleted by the Pulumi engine, through `components` and `provider`, never from here. The one
+exception is `Infra.remove`, which sweeps up what the state has lost.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from ..model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
+from ..model.errors import PoolformError
+from ..model.faults import CloudError
+
+
+class Unreachable(PoolformError):
+    """A node does not answer. That proves nothing about it, and is tried again. Any other error fails the worker."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """A custom resource as the stack's state has it. Secrets are in clear."""
+
+    type: str
+    name: str
+    id: str
+    inputs: Mapping[str, Any] = field(repr=False)
+    outputs: Mapping[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class BuiltVolume:
+    blueprint: VolumeBlueprint
+    records: Sequence[Record]
+
+
+@dataclass(frozen=True)
+class BuiltWorker:
+    """A worker whose component the engine has finished, with the resources under that component."""
+
+    blueprint: WorkerBlueprint
+    records: Sequence[Record]
+    # By the path they are mounted at.
+    volumes: Mapping[str, BuiltVolume]
+
+
+@dataclass(frozen=True)
+class Node:
+    # How the worker's other nodes reach it.
+    address: str
+    # The infra's own data for `Infra.link`, such as a public address. When it changes, a new link is made.
+    via: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    # On `local`, the leader of its process group.
+    pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Up:
+    """All machines run. Nodes are in rank order."""
+
+    nodes: Sequence[Node]
+    # When the cloud will take them back, in seconds since the epoch.
+    expires_at: float | None = None
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """Not there yet, or nothing is known, as when the API is down. Jobs on a worker that was up carry on."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Down:
+    """Proof that a machine has stopped or gone. Its jobs will run elsewhere, so never guess this."""
+
+    reason: str
+    # The nodes that may still run something. Their jobs are ended through their links.
+    survivors: Sequence[Node] = ()
+    # Whether healing should raise `restarts`, to start the same machines, or `incarnation`, to replace them.
+    restartable: bool = False
+
+
+@dataclass(frozen=True)
+class Denied:
+    """The machines never came and never will, as when a queued request times out. Failover goes by the fault."""
+
+    error: CloudError
+
+
+Observation = Up | Waiting | Down | Denied
+
+
+@dataclass(frozen=True)
+class Output:
+    code: int
+    stdout: bytes
+    stderr: bytes
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where poolform lives on a node. Paths are absolute."""
+
+    # A Python that has Ray, pip, uv and `poolform.worker`.
+    python: str
+    # A folder for this node alone. The jobs' home is `root/home`, unless `home` is set.
+    root: str
+    home: str | None = None
+    # Where the node has each volume, by the path that the spec mounts it at. A link is made where the two differ.
+    volumes: Mapping[str, str] = field(default_factory=dict[str, str])
+    # Variables for every job, such as NCCL's. The user's own win.
+    envs: Mapping[str, str] = field(default_factory=dict[str, str])
+    # Whether jobs see the environment that `Link.run` gives a script, as they need to in a container image.
+    inherit_environment: bool = True
+    # Whether poolform may start the node's daemon when it finds none, as after a reboot.
+    start_daemon: bool = True
+    # Whether a `python` that is already on the path, as in a container image, comes before the worker's own.
+    prefer_image_python: bool = False
+    # Whether to ask nvidia-smi for the GPUs that the spec claims, where no cloud vouches for them.
+    check_gpus: bool = False
+
+
+class Reader(Protocol):
+    async def read(self, n: int, /) -> bytes: ...
+
+
+class Writer(Protocol):
+    def write(self, data: bytes, /) -> None: ...
+    async def drain(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Link(ABC):
+    """The way to one node. It connects on first use and again after a break, and raises Unreachable meanwhile."""
+
+    @abstractmethod
+    async def install(self) -> Site:
+        """Puts Python, Ray and `poolform.worker` on the node, and mounts its volumes. Quick when they are there."""
+
+    @abstractmethod
+    async def run(self, script: str, stdin: bytes = b"") -> Output:
+        """Runs a POSIX shell script where jobs run: after `install`, inside the container if there is one."""
+
+    @abstractmethod
+    async def connect(self, port: int) -> tuple[Reader, Writer]:
+        """Opens a TCP connection to a port on the node's loopback."""
+
+    async def close(self) -> None:
+        return None
+
+    def local_root(self) -> Path | None:
+        """The node's root, if this machine can read it even after the node has died."""
+        return None
+
+
+@dataclass(frozen=True)
+class Marked:
+    """Something at the infra that bears a stack's mark."""
+
+    kind: Literal["worker", "volume", "support"]
+    # The name of the component that made it: "train-0", "volume.datasets". For `support`, any name.
+    key: str
+    id: str
+    description: str
+    # Of a worker. One that is not the current one is a leak.
+    incarnation: int | None = None
+    # Dollars an hour. None is unknown.
+    price: float | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One line of `poolform doctor`."""
+
+    ok: bool
+    message: str
+
+
+class Infra(ABC):
+    """One instance serves one stack in one event loop. Blocking calls belong in `asyncio.to_thread`."""
+
+    # Seconds between looks at workers that are in good order, and at those that are not.
+    calm_interval: float = 15
+    busy_interval: float = 3
+
+    def __init__(self, owner: Owner) -> None:
+        self.owner = owner
+        # An infra that watches its machines sets this to be observed at once.
+        self.changed = asyncio.Event()
+
+    @abstractmethod
+    async def observe(self, workers: Sequence[BuiltWorker]) -> Mapping[str, Observation]:
+        """The state of all these workers, by key, in as few calls as the API allows. May raise CloudError."""
+
+    @abstractmethod
+    def link(self, worker: BuiltWorker, node: Node) -> Link: ...
+
+    @abstractmethod
+    async def marked(self) -> Sequence[Marked]:
+        """All that bears the owner's mark, in an order in which it can be removed. A partial listing must raise."""
+
+    @abstractmethod
+    async def remove(self, thing: Marked) -> None:
+        """Deletes something that `marked` listed. Already gone is success."""
+
+    @abstractmethod
+    async def doctor(self) -> Iterable[Finding]:
+        """Checks credentials and tools, and writes nothing."""
+
+    async def foreign_users(self, volume: BuiltVolume) -> Sequence[str]:
+        """What uses a volume, other than this stack's workers."""
+        return ()
+
+    async def close(self) -> None:
+        return None

@@ -1,0 +1,106 @@
+"""`infra: local`: each node is a daemon on this machine."""
+
+import asyncio
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ...model.infras.base import block
+from ...model.infras.local import Options
+from ...worker.files import remove_tree
+from ...worker.layout import NodeFolder
+from ..base import (
+    BuiltWorker,
+    Down,
+    Finding,
+    Infra,
+    Link,
+    Marked,
+    Node,
+    Observation,
+    Output,
+    Site,
+    Unreachable,
+    Up,
+    Waiting,
+)
+from . import folders
+
+
+class LocalLink(Link):
+    def __init__(self, site: Site) -> None:
+        self._site = site
+
+    async def install(self) -> Site:
+        return self._site
+
+    async def run(self, script: str, stdin: bytes = b"") -> Output:
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(
+            "/bin/sh", "-c", script, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True
+        )
+        stdout, stderr = await process.communicate(stdin)
+        return Output(await process.wait(), stdout, stderr)
+
+    async def connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        try:
+            return await asyncio.open_connection("127.0.0.1", port)
+        except OSError as error:
+            raise Unreachable(f"nothing listens on port {port}") from error
+
+    def local_root(self) -> Path:
+        return Path(self._site.root)
+
+
+def _observe(worker: BuiltWorker) -> Observation:
+    outputs = worker.records[0].outputs
+    if outputs["host"] != folders.host():
+        return Waiting(f"it runs on the machine {outputs['host']}, and can be used only from there")
+    roots = folders.node_roots(Path(outputs["folder"]), worker.blueprint.offer.shape.nodes)
+    nodes = [Node("127.0.0.1", {"root": str(root)}, NodeFolder(root).daemon_pid()) for root in roots]
+    if dead := [rank for rank, node in enumerate(nodes) if node.pid is None]:
+        # Even a dead node may have left processes behind.
+        return Down(f"node {dead[0]} has died", survivors=nodes)
+    return Up(nodes)
+
+
+class LocalInfra(Infra):
+    calm_interval = 2
+    busy_interval = 0.2
+
+    async def observe(self, workers: Sequence[BuiltWorker]) -> dict[str, Observation]:
+        return {worker.blueprint.key: _observe(worker) for worker in workers}
+
+    def link(self, worker: BuiltWorker, node: Node) -> Link:
+        options = block(Options, worker.blueprint.template.options, "local")
+        volumes = {path: volume.records[0].outputs["path"] for path, volume in worker.volumes.items()}
+        return LocalLink(
+            Site(
+                sys.executable,
+                node.via["root"],
+                volumes=volumes,
+                inherit_environment=False,
+                start_daemon=False,
+                check_gpus=not options.simulate_accelerators,
+            )
+        )
+
+    async def marked(self) -> list[Marked]:
+        found: list[Marked] = []
+        for folder in sorted(folders.workers_folder(self.owner.mark).glob("*")):
+            key, _, incarnation = folder.name.rpartition(".")
+            if incarnation.isdigit():
+                found.append(Marked("worker", key, str(folder), f"local worker {key}", int(incarnation), 0))
+        for folder in sorted(folders.volumes_folder(self.owner.mark).glob("*/")):
+            found.append(Marked("volume", f"volume.{folder.name}", str(folder), f"the folder {folder}", price=0))
+        return found
+
+    async def remove(self, thing: Marked) -> None:
+        await asyncio.to_thread(folders.remove_worker if thing.kind == "worker" else remove_tree, Path(thing.id))
+
+    async def doctor(self) -> Iterable[Finding]:
+        found = (await LocalLink(Site(sys.executable, "")).run("command -v bash")).code == 0
+        return [Finding(found, "bash is installed" if found else "bash is missing. Jobs need it, so install it.")]
+
+
+INFRA = LocalInfra

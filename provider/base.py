@@ -1,0 +1,74 @@
+"""What a resource type implements. `server` speaks Pulumi's protocol on its behalf.
+
+The type `poolform:INFRA:KIND` is served by `RESOURCES[KIND]` of the module `provider.INFRA`, imported on first use.
+Methods are called from many threads at once. They raise CloudError, whose fault decides what failover does.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ..model.faults import CloudError
+
+# JSON, with secrets in clear and whole numbers as int. An input that was a secret stays one in the output of the
+# same name; other secret outputs need `additional_secret_outputs` on the resource.
+Properties = dict[str, Any]
+
+# Set when the user interrupts. A create that is waiting should then raise Unfinished.
+cancelled = threading.Event()
+
+
+@dataclass(frozen=True)
+class Existing:
+    id: str
+    # What the state keeps. Two keys have a meaning for plans, when `read` returns them:
+    #   "drift": a sentence on what has changed outside poolform, such as "node 0 was preempted";
+    #   "warning": a sentence that the plan shows, though nothing will be changed for it.
+    outputs: Properties
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The inputs that differ, by what it takes to change them. A replacement always deletes first."""
+
+    update: frozenset[str] = frozenset()
+    replace: frozenset[str] = frozenset()
+
+
+class Unfinished(Exception):
+    """The object exists, but is not as it should be. It goes into the state, and the next update calls `update`."""
+
+    def __init__(self, existing: Existing, error: CloudError) -> None:
+        super().__init__(str(error))
+        self.existing = existing
+        self.error = error
+
+
+class Resource(ABC):
+    # Inputs that `update` can change. A change of any other replaces the resource.
+    updatable: ClassVar[frozenset[str]] = frozenset()
+
+    def check(self, old: Properties, new: Properties) -> None:
+        """Raises CloudError to refuse inputs, in previews too. Inputs that are not known yet are left out."""
+        return
+
+    def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
+        """Compares inputs. Extend it to repair drift: `existing` has what the last `read` found."""
+        changed = frozenset(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
+        return Difference(update=changed & self.updatable, replace=changed - self.updatable)
+
+    @abstractmethod
+    def create(self, inputs: Properties) -> Existing:
+        """Must adopt what an earlier try left behind, found by the mark."""
+
+    @abstractmethod
+    def read(self, existing: Existing, inputs: Properties) -> Existing | None:
+        """None only if it is certainly gone. Writes nothing."""
+
+    def update(self, existing: Existing, old: Properties, new: Properties) -> Properties:
+        return existing.outputs
+
+    @abstractmethod
+    def delete(self, existing: Existing, inputs: Properties) -> None:
+        """Returns when it is gone. Already gone is success."""

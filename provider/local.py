@@ -1,0 +1,91 @@
+"""The daemons of a local worker, and the folder of a local volume."""
+
+from pathlib import Path
+
+from ..infras.local import folders
+from ..model.errors import PoolformError
+from ..model.project import home, private_folder
+from ..worker import control
+from ..worker.files import remove_tree
+from ..worker.layout import NodeFolder
+from .base import Difference, Existing, Properties, Resource
+
+
+def _is_here(existing: Existing) -> bool:
+    return existing.outputs["host"] == folders.host()
+
+
+def _require_here(existing: Existing) -> None:
+    if not _is_here(existing):
+        raise PoolformError(f"it is on the machine {existing.outputs['host']}. Run this command there.")
+
+
+def _dead_nodes(folder: Path, inputs: Properties) -> list[int]:
+    roots = folders.node_roots(folder, inputs["nodes"])
+    return [rank for rank, root in enumerate(roots) if not NodeFolder(root).daemon_pid()]
+
+
+def _bring(folder: Path, inputs: Properties) -> Properties:
+    """Starts or stops the nodes, as the inputs ask."""
+    try:
+        for root in folders.node_roots(folder, inputs["nodes"]):
+            control.halt(root) if inputs["stopped"] else control.boot(root)
+    except (control.NodeError, OSError) as error:
+        raise PoolformError(str(error)) from error
+    return {"host": folders.host(), "folder": str(folder)}
+
+
+class Nodes(Resource):
+    updatable = frozenset({"stopped"})
+
+    def create(self, inputs: Properties) -> Existing:
+        folder = private_folder(folders.worker_folder(inputs["mark"], inputs["key"], inputs["incarnation"]))
+        return Existing(str(folder), _bring(folder, inputs))
+
+    def read(self, existing: Existing, inputs: Properties) -> Existing:
+        outputs = {key: existing.outputs[key] for key in ("host", "folder")}
+        if _is_here(existing) and not inputs["stopped"] and (dead := _dead_nodes(Path(existing.id), inputs)):
+            outputs["drift"] = f"node {dead[0]} has died"
+        return Existing(existing.id, outputs)
+
+    def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
+        if "drift" in existing.outputs:
+            return Difference(replace=frozenset({"incarnation"}))
+        return super().diff(existing, old, new)
+
+    def update(self, existing: Existing, old: Properties, new: Properties) -> Properties:
+        _require_here(existing)
+        return _bring(Path(existing.id), new)
+
+    def delete(self, existing: Existing, inputs: Properties) -> None:
+        _require_here(existing)
+        try:
+            folders.remove_worker(Path(existing.id))
+        except (control.NodeError, OSError) as error:
+            raise PoolformError(str(error)) from error
+
+
+class Folder(Resource):
+    updatable = frozenset({"useExisting"})
+
+    def create(self, inputs: Properties) -> Existing:
+        name = inputs["key"].removeprefix("volume.")
+        path = folders.volumes_folder(inputs["mark"]) / name
+        if inputs["useExisting"] and not path.exists():
+            path = home() / "volumes" / name
+            if not path.is_dir():
+                raise PoolformError(f"use_existing is set, but there is no folder {path}. Make it, or link it there.")
+        else:
+            private_folder(path)
+        return Existing(str(path), {"host": folders.host(), "path": str(path)})
+
+    def read(self, existing: Existing, inputs: Properties) -> Existing | None:
+        return None if _is_here(existing) and not Path(existing.id).is_dir() else existing
+
+    def delete(self, existing: Existing, inputs: Properties) -> None:
+        if not inputs["useExisting"] and Path(existing.id).parent.name == inputs["mark"]:
+            _require_here(existing)
+            remove_tree(Path(existing.id))
+
+
+RESOURCES = {"Nodes": Nodes(), "Folder": Folder()}
