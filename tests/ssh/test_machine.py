@@ -4,16 +4,10 @@ import subprocess
 
 import pytest
 
-from tests.emulators.machine import Machine, Network, new_key
+from tests.emulators.machine import Machine, new_key
 from tests.fetch import sshd
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture
-def network():
-    with Network() as network:
-        yield network
 
 
 def ssh(machine, key, command):
@@ -27,12 +21,12 @@ def ssh(machine, key, command):
     return subprocess.check_output(argv, text=True, stdin=subprocess.DEVNULL)
 
 
-def test_a_host_keeps_its_disk_until_wiped_and_its_volume_beyond(network, tmp_path):
+def test_a_host_keeps_its_disk_until_wiped_and_its_volume_beyond(lab, tmp_path):
     key, volume = new_key(), tmp_path / "a volume"
     volume.mkdir()
     volume.chmod(0o777)
-    machine = Machine(network, tmp_path / "one", authorized_keys=[key.public], volumes={"/data": volume})
-    other = Machine(network, tmp_path / "two").boot().wait_for_ssh()
+    machine = Machine(lab, tmp_path / "one", authorized_keys=[key.public], volumes={"/data": volume})
+    other = Machine(lab, tmp_path / "two").boot().wait_for_ssh()
     machine.boot().wait_for_ssh()
     host_key = machine.host_public_key
 
@@ -52,10 +46,10 @@ def test_a_host_keeps_its_disk_until_wiped_and_its_volume_beyond(network, tmp_pa
     assert machine.host_public_key != host_key
 
 
-def test_a_container_starts_its_own_sshd_and_is_off_when_its_command_ends(network, tmp_path):
+def test_a_container_starts_its_own_sshd_and_is_off_when_its_command_ends(lab, tmp_path):
     key, host_key = new_key(), new_key()
     machine = Machine(
-        network,
+        lab,
         tmp_path,
         user="root",
         environment={"KEY": key.public, "HOST_KEY": host_key.private},

@@ -1,0 +1,119 @@
+# The node's half of the bootstrap. bootstrap.py sets the variables, and appends a call of one function.
+#
+#   $folder/runtimes/NAME   Python, Ray, pip and uv; never changed once it has its "complete" file
+#   $folder/code/DIGEST     a virtual environment that adds poolform.worker to a runtime
+#   $folder/nodes/NAME      a node's root
+
+set -eu
+case $folder in "~/"*) folder=$HOME/${folder#"~/"} ;; esac
+name=$recipe-$(uname -m)
+runtime=$folder/runtimes/$name
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+# Python's own configuration holds its path, between quotes.
+case $folder in *[\'\"\\]*) fail "Python cannot live in $folder. Choose a folder without quotes or backslashes." ;; esac
+
+# Held until the script ends. Whoever empties the folder deletes the lock too, hence the second look.
+lock() {
+    command -v flock >/dev/null || fail "it has no flock. Install util-linux."
+    while :; do
+        (umask 077 && mkdir -p "$folder")
+        exec 9>>"$folder/lock"
+        flock 9
+        if [ "$folder/lock" -ef /proc/self/fd/9 ]; then return; fi
+    done
+}
+
+# Prints "ready", the Python and the root; or "bare" and what the node is. The input is a tar of the worker's code.
+settle() {
+    if [ -e "$image/runtimes/$name/complete" ]; then
+        runtime=$image/runtimes/$name
+    elif [ ! -e "$runtime/complete" ]; then
+        cat >/dev/null
+        printf '%s\n' bare "$(uname -s)" "$(uname -m)" "$(getconf GNU_LIBC_VERSION 2>/dev/null)"
+        return
+    fi
+    code=$folder/code/$1-$(echo "$runtime" | cksum | cut -d' ' -f1)
+    root=$folder/nodes/$2
+    if [ ! -e "$code/complete" ] || [ ! -d "$root" ]; then
+        lock
+        mkdir -p "$root"
+        [ -e "$code/complete" ] || add_code
+    fi
+    cat >/dev/null
+    printf '%s\n' ready "$code/bin/python" "$root"
+}
+
+add_code() {
+    rm -rf "$code"
+    mkdir -p "$code/bin" "$code/$packages"
+    tar -xzmof - -C "$code/$packages"
+    ln -s "$runtime/bin/python" "$runtime/bin/uv" "$code/bin"
+    printf 'home = %s\ninclude-system-site-packages = false\n' "$runtime/bin" >"$code/pyvenv.cfg"
+    echo "$runtime/$packages" >"$code/$packages/runtime.pth"
+    complete "$code"
+}
+
+# The files reach the disk before the mark that says so, in case the power fails.
+complete() {
+    sync -f "$1" 2>/dev/null || sync
+    : >"$1/complete"
+}
+
+# Takes the lock and an empty $runtime, or ends the script if someone else has filled it meanwhile.
+begin_runtime() {
+    lock
+    if [ -e "$runtime/complete" ]; then exit 0; fi
+    rm -rf "$runtime"
+    mkdir -p "$runtime"
+}
+
+# Arguments: micromamba's URL and SHA-256, conda packages, pip requirements.
+download() {
+    begin_runtime
+    work=$runtime.download
+    trap 'rm -rf "$work"' EXIT
+    mkdir -p "$work"
+    cd "$work"
+    if command -v curl >/dev/null; then
+        curl -fsSL --connect-timeout 10 --speed-limit 10000 --speed-time 30 -o micromamba.tar.bz2 "$1"
+    else
+        wget -q -T 10 -t 1 -O micromamba.tar.bz2 "$1"
+    fi
+    echo "$2  micromamba.tar.bz2" | sha256sum -c >/dev/null
+    tar -xjof micromamba.tar.bz2 bin/micromamba
+    printf '@EXPLICIT\n%s\n' "$3" >conda.txt
+    printf '%s\n' "$4" >pip.txt
+    rmdir "$runtime"
+    HOME=$work bin/micromamba create --no-rc --yes --no-pyc --root-prefix "$work/root" \
+        --prefix "$runtime" --file conda.txt
+    PIP_USER=0 PIP_REQUIRE_VIRTUALENV=0 "$runtime/bin/python" -I -m pip install --quiet --no-cache-dir --no-compile \
+        --disable-pip-version-check --no-deps --require-hashes --requirement pip.txt
+    complete "$runtime"
+}
+
+# An archive arrives in pieces, outside the lock, so that a broken connection loses one piece and blocks nobody.
+pieces_held() {
+    ls "$folder/incoming/$1" 2>/dev/null || true
+}
+
+receive() {
+    (umask 077 && mkdir -p "$folder/incoming/$1")
+    cd "$folder/incoming/$1"
+    cat >".$2.$$"
+    [ "$(wc -c <".$2.$$")" -eq "$3" ] || fail "a piece of the upload was cut short."
+    mv ".$2.$$" "$2"
+}
+
+unpack() {
+    pieces=$folder/incoming/$1
+    trap 'rm -rf "$pieces"' EXIT
+    begin_runtime
+    cat "$pieces"/* | tar -xzof - -C "$runtime"
+    "$runtime/bin/python" -I "$runtime/relocate.py" "$runtime"
+    complete "$runtime"
+}

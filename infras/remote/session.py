@@ -1,0 +1,212 @@
+"""One SSH connection to a pinned host, made on first use and again after a break."""
+
+import asyncio
+import contextlib
+import warnings
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from ...model.errors import PoolformError
+from ..base import Output, Reader, Unreachable, Writer
+from .shell import frame, last_words, unframe
+from .target import Target
+
+with warnings.catch_warnings(action="ignore"):  # it names ciphers that `cryptography` has deprecated
+    import asyncssh
+    from asyncssh.constants import OPEN_ADMINISTRATIVELY_PROHIBITED
+
+CONNECT_TIMEOUT = 30
+# A connection counts as broken after three of these without an answer.
+KEEPALIVE_INTERVAL = 10
+# sshd allows ten commands at once on a connection, unless told otherwise.
+_MOST_COMMANDS = 8
+
+
+class LoginRefused(Unreachable):
+    """The host does not take our key. One that is booting, or a user's agent, may yet change that."""
+
+
+class HostKeyChanged(PoolformError):
+    """Another machine answers at the address, or the same one was installed anew."""
+
+
+class Session:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self._jump = Session(target.jump) if target.jump else None
+        self._connection: asyncssh.SSHClientConnection | None = None
+        self._connecting = asyncio.Lock()
+        self._commands = asyncio.Semaphore(_MOST_COMMANDS)
+
+    async def run(self, script: str, stdin: bytes = b"") -> Output:
+        command, data = frame(script, stdin)
+        async with self._commands:
+            connection = await self._connected()
+            with _breaks(self.target):
+                async with connection.create_process(command, input=data, encoding=None, request_pty=False) as process:
+                    done: Any = await process.wait()
+        if done.returncode is None:
+            raise Unreachable(f"The connection to {self.target} broke.")
+        raw = Output(done.returncode, done.stdout, done.stderr)
+        if (output := unframe(raw)) is None:
+            raise Unreachable(f"{self.target} lets us in, but runs no command: {last_words(raw)}")
+        return output
+
+    async def connect(self, port: int) -> tuple[Reader, Writer]:
+        connection = await self._connected()
+        with _breaks(self.target):
+            try:
+                tunnel = _Tunnel(self.target, *await connection.open_connection("127.0.0.1", port))
+            except asyncssh.ChannelOpenError as error:
+                if error.code == OPEN_ADMINISTRATIVELY_PROHIBITED:
+                    raise PoolformError(
+                        f'{self.target} forbids tunnels. Set "AllowTcpForwarding local" in its sshd_config.'
+                    ) from error
+                raise Unreachable(f"Nothing answers at port {port} of {self.target}: {error.reason}.") from error
+        return tunnel, tunnel
+
+    async def close(self) -> None:
+        if connection := self._connection:
+            self._connection = None
+            connection.abort()
+            await connection.wait_closed()
+        if self._jump:
+            await self._jump.close()
+
+    async def learn_host_key(self) -> str:
+        """The key to pin, of a target with `trust_first_use`."""
+        key = (await self._connected()).get_server_host_key()
+        assert key is not None
+        return " ".join(key.export_public_key().decode().split()[:2])
+
+    async def _connected(self) -> asyncssh.SSHClientConnection:
+        async with self._connecting:
+            if self._connection is None or self._connection.is_closed():
+                self._connection = await self._log_in()
+            return self._connection
+
+    async def _log_in(self) -> asyncssh.SSHClientConnection:
+        target, witness = self.target, _Witness()
+        try:
+            options = await asyncio.to_thread(_options, target)
+        except (OSError, ValueError) as error:
+            raise LoginRefused(f"Cannot use the SSH settings for {target}: {error}.") from error
+        if self._jump:
+            options["tunnel"] = await self._jump._connected()
+        with _breaks(target):
+            try:
+                return await asyncssh.connect(client_factory=lambda: witness, **options)
+            except (asyncssh.HostKeyNotVerifiable, asyncssh.KeyExchangeFailed) as error:
+                raise _distrust(target, witness.reached) from error
+            except asyncssh.PermissionDenied as error:
+                advice = "" if target.private_key else " Add its key to your agent, or name it in ssh.identity_file."
+                host = target if witness.reached else f"The jump host of {target}"
+                raise LoginRefused(f"{host} refused the login ({error.reason}).{advice}") from error
+            except (FileNotFoundError, ValueError) as error:
+                raise LoginRefused(f"Cannot use the SSH settings for {target}: {error}.") from error
+
+
+class _Witness(asyncssh.SSHClient):
+    """Tells a failure at the target from one at a jump host on the way."""
+
+    reached = False
+
+    def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
+        self.reached = True
+
+
+def _distrust(target: Target, reached: bool) -> PoolformError:
+    if not reached:
+        return LoginRefused(f"The jump host of {target} has a key that known_hosts lacks. Log in to it once with ssh.")
+    if target.late_host_key:
+        return Unreachable(f"{target} does not show the host key that it was given.")
+    if target.host_key is None:
+        return HostKeyChanged(
+            f"The host key of {target} is not in your known_hosts, or another is. "
+            'Log in to it once with ssh; if it was installed anew, first remove the old key with "ssh-keygen -R".'
+        )
+    return HostKeyChanged(
+        f"The host key of {target} has changed, so nothing was sent to it. "
+        'If the host was installed anew, run "poolform apply --replace WORKER".'
+    )
+
+
+@contextlib.contextmanager
+def _breaks(target: Target) -> Generator[None]:
+    try:
+        yield
+    except (OSError, asyncssh.Error) as error:
+        raise Unreachable(f"Cannot reach {target} over SSH: {str(error) or 'timed out'}.") from error
+
+
+class _Tunnel:
+    def __init__(self, target: Target, reader: asyncssh.SSHReader[bytes], writer: asyncssh.SSHWriter[bytes]) -> None:
+        self._target, self._reader, self._writer = target, reader, writer
+
+    async def read(self, n: int, /) -> bytes:
+        with _breaks(self._target):
+            return await self._reader.read(n)
+
+    def write(self, data: bytes, /) -> None:
+        with _breaks(self._target):
+            self._writer.write(data)
+
+    async def drain(self) -> None:
+        with _breaks(self._target):
+            await self._writer.drain()
+
+    def write_eof(self) -> None:
+        with _breaks(self._target):
+            self._writer.write_eof()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+def _options(target: Target) -> dict[str, Any]:
+    """The arguments of `asyncssh.connect`, to which () means "as the config says"."""
+    options: dict[str, Any] = {
+        "host": target.host,
+        "port": target.port or (),
+        "username": target.user or (),
+        "proxy_command": target.proxy_command or (),
+        "connect_timeout": CONNECT_TIMEOUT,
+        "keepalive_interval": KEEPALIVE_INTERVAL,
+        "keepalive_count_max": 3,
+        "agent_forwarding": False,
+        "x11_forwarding": False,
+        "x509_trusted_certs": None,
+        "known_hosts": None if target.trust_first_use else ([], [], []),
+    }
+    if target.private_key:
+        key = asyncssh.import_private_key(target.private_key)
+        options |= {"config": None, "client_keys": [key], "agent_path": None, "gss_host": None}
+    else:
+        options |= _users_options(target, options)
+    if target.host_key:
+        options["known_hosts"] = ([asyncssh.import_public_key(key) for key in target.host_key.splitlines()], [], [])
+    return options
+
+
+def _users_options(target: Target, common: dict[str, Any]) -> dict[str, Any]:
+    config = [Path(target.config_file).expanduser()] if target.config_file else ()
+    resolved = asyncssh.SSHClientConnectionOptions(**common, config=config, client_keys=None)
+    setting: Any = resolved.config.get
+    identities = (
+        [Path(target.identity_file).expanduser()] if target.identity_file else _present(setting("IdentityFile"))
+    )
+    options: dict[str, Any] = {"config": config, "client_keys": identities, "ignore_encrypted": True}
+    if target.host_key is None:
+        files = _present(setting("UserKnownHostsFile", ["~/.ssh/known_hosts"]))
+        files += _present(setting("GlobalKnownHostsFile", ["/etc/ssh/ssh_known_hosts"]))
+        port = None if resolved.port == 22 or resolved.host_key_alias else resolved.port
+        known = asyncssh.read_known_hosts(files).match(resolved.host_key_alias or resolved.host, "", port)[:3]
+        if any(known):
+            options["known_hosts"] = known
+    return options
+
+
+def _present(paths: list[str] | None) -> list[str]:
+    """OpenSSH passes over files that a config names and that do not exist; asyncssh would fail."""
+    return [str(file) for path in paths or () if (file := Path(path).expanduser()).is_file()]
