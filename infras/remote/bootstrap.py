@@ -24,10 +24,10 @@ _PURPOSE = "install Python and Ray on the node"
 log = logging.getLogger(__name__)
 
 
-def script(folder: str, *call: str) -> str:
-    """The functions of bootstrap.sh, and a call of one of them."""
+def script(folder: str, *call: str, more: str = "") -> str:
+    """The functions of bootstrap.sh, any `more`, and a call of one of them."""
     variables = assignments(folder=folder, recipe=runtime.recipe(), image=runtime.IMAGE, packages=runtime.PACKAGES)
-    return f"{variables}{Path(__file__).with_suffix('.sh').read_text()}{shlex.join(call)}\n"
+    return f"{variables}{Path(__file__).with_suffix('.sh').read_text()}{more}{shlex.join(call)}\n"
 
 
 async def install(run: Run, folder: str = FOLDER, name: str = "node") -> Site:
@@ -42,6 +42,11 @@ async def install(run: Run, folder: str = FOLDER, name: str = "node") -> Site:
         raise PoolformError(f"Could not {_PURPOSE}: something removed {folder} meanwhile. Try again.")
     python, root = facts
     return Site(python=python, root=root)
+
+
+async def examine(run: Run, folder: str) -> None:
+    """Raises what would stop `install`, as far as it shows without writing anything."""
+    _architecture(*checked(await run(script(folder, "examine"), b""), "use the host").splitlines())
 
 
 def _architecture(system: str, machine: str, libc: str) -> str:

@@ -17,9 +17,21 @@ fail() {
 # Python's own configuration holds its path, between quotes.
 case $folder in *[\'\"\\]*) fail "Python cannot live in $folder. Choose a folder without quotes or backslashes." ;; esac
 
+need() {
+    for program; do
+        command -v "$program" >/dev/null || fail "it has no $program. Install it."
+    done
+}
+
+# Prints the system, the architecture and the C library.
+examine() {
+    need bash tar gzip flock
+    printf '%s\n' "$(uname -s)" "$(uname -m)" "$(getconf GNU_LIBC_VERSION 2>/dev/null)"
+}
+
 # Held until the script ends. Whoever empties the folder deletes the lock too, hence the second look.
 lock() {
-    command -v flock >/dev/null || fail "it has no flock. Install util-linux."
+    need flock
     while :; do
         (umask 077 && mkdir -p "$folder")
         exec 9>>"$folder/lock"
@@ -34,7 +46,8 @@ settle() {
         runtime=$image/runtimes/$name
     elif [ ! -e "$runtime/complete" ]; then
         cat >/dev/null
-        printf '%s\n' bare "$(uname -s)" "$(uname -m)" "$(getconf GNU_LIBC_VERSION 2>/dev/null)"
+        echo bare
+        examine
         return
     fi
     code=$folder/code/$1-$(echo "$runtime" | cksum | cut -d' ' -f1)

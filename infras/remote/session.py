@@ -127,8 +127,7 @@ def _distrust(target: Target, reached: bool) -> PoolformError:
             'Log in to it once with ssh; if it was installed anew, first remove the old key with "ssh-keygen -R".'
         )
     return HostKeyChanged(
-        f"The host key of {target} has changed, so nothing was sent to it. "
-        'If the host was installed anew, run "poolform apply --replace WORKER".'
+        f"The host key of {target} has changed, so nothing was sent to it. Find out why, then replace its worker."
     )
 
 

@@ -1,0 +1,71 @@
+# Follows bootstrap.sh. A host is one of our nodes for as long as it has the claim, an empty file.
+
+claim=$folder/claims/$node
+root=$folder/nodes/$node
+
+# Prints the address that the connection came in at.
+greet() {
+    echo "${SSH_CONNECTION:-}" | cut -d' ' -f3
+}
+
+make_claim() {
+    lock
+    mkdir -p "$folder/claims"
+    : >"$claim"
+}
+
+# Prints "held"; or, without the claim, "busy" while something of the node may still run and then "gone".
+look() {
+    if [ -e "$claim" ]; then
+        echo held
+    elif has_container || grep -qszF "$owner_variable=$root" /proc/[0-9]*/environ; then
+        echo busy
+    else
+        echo gone
+    fi
+}
+
+# Prints the full path of each folder named. Fails without the claim, so that a late install revives nothing.
+admit() {
+    [ -e "$claim" ] || { echo "its files have been removed from $(uname -n)" >&2; exit 75; }
+    for volume; do
+        case $volume in "~/"*) volume=$HOME/${volume#"~/"} ;; esac
+        [ -d "$volume" ] || fail "it has no folder $volume. Make or mount it, or correct the volume's ssh.path."
+        echo "$volume"
+    done
+}
+
+has_container() {
+    [ -n "$container" ] && docker container inspect "$container" >/dev/null 2>&1
+}
+
+# Ends the node's processes and removes its files. The last node to leave takes what the nodes shared.
+release() {
+    lock
+    rm -f "$claim"
+    if [ -n "$container" ] && command -v docker >/dev/null; then
+        # Unlike a look for the one container, this fails if the engine does not answer.
+        containers=$(docker ps --all --format '{{.Names}}')
+        if echo "$containers" | grep -qxF "$container"; then docker rm --force --volumes "$container"; fi
+    fi
+    newest=$(ls -t "$folder"/code/*/complete 2>/dev/null | head -n 1)
+    if [ -x "${newest%/complete}/bin/python" ] && [ -n "$newest" ]; then
+        mkdir -p "$root"
+        "${newest%/complete}/bin/python" -I -m poolform.worker.control halt "$root"
+    fi
+    [ "$(look)" = gone ] || fail "processes of the node still run. They end within a minute, so try again."
+    remove "$root"
+    if [ -z "$(ls -A "$folder/claims" 2>/dev/null)$(ls -A "$folder/nodes" 2>/dev/null)" ]; then
+        cd "$folder"
+        # By pattern, since the folder may hold the user's own files too.
+        rm -rf runtimes/python*-ray* code/????????????-[0-9]* incoming/????????????????.tar.gz lock
+        rmdir claims nodes runtimes code incoming "$folder" 2>/dev/null || true
+    fi
+}
+
+# Follows no link, and enters nothing that a job has mounted.
+remove() {
+    rm -rf --one-file-system "$1" 2>/dev/null && return
+    find "$1" -xdev -type d ! -perm -u=rwx -exec chmod u+rwx {} \;
+    rm -rf --one-file-system "$1"
+}

@@ -1,0 +1,125 @@
+"""`infra: ssh`: workers on hosts that exist already."""
+
+import ipaddress
+from collections.abc import Iterator, Mapping
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from ..blueprint import Offer, VolumeBlueprint, WorkerBlueprint
+from ..errors import suggest
+from ..fields import Model, Several, Text
+from ..login import split_login
+from ..spec import Blocks, PoolSpec, VolumeSpec
+from .base import Choice, Flaw, Rules, block
+from .local import stated_shape
+
+
+def _login(text: str) -> str:
+    split_login(text)
+    return text
+
+
+def _path(text: str) -> str:
+    if not text.startswith(("/", "~/")) or not (path := text.rstrip("/")).lstrip("~") or not text.isprintable():
+        raise ValueError(f'"{text}" cannot be used here. Write a path that starts with "/" or "~/".')
+    return path
+
+
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Address(text))
+    except ValueError:
+        raise ValueError(f'"{text}" is not an IPv4 address. Write one such as 10.0.0.5.') from None
+
+
+FullPath = Annotated[str, AfterValidator(_path)]
+
+
+class Options(Model):
+    hosts: Several[Annotated[str, AfterValidator(_login)]] = Field(
+        default=(), description="[USER@]HOST[:PORT], or names from your SSH config. Grouped in order by nodes."
+    )
+    identity_file: FullPath | None = Field(default=None, description="The private key to log in with.")
+    config_file: FullPath | None = Field(default=None, description="An SSH config to read in place of ~/.ssh/config.")
+    folder: FullPath = Field(default="~/.poolform", description="Where poolform keeps its files on each host.")
+    addresses: dict[str, Annotated[str, AfterValidator(_address)]] = Field(
+        default={}, description="For a host, the address at which the other nodes of its worker reach it."
+    )
+    run_options: Several[Text] = Field(default=(), description="Further words for docker run.")
+
+
+class VolumeOptions(Model):
+    path: FullPath | None = Field(default=None, description="The folder, which every host of the pool must have.")
+
+
+def _machine(login: str) -> tuple[str, int]:
+    _, host, port = split_login(login)
+    return host.lower(), port or 22
+
+
+def _hosts(pool: PoolSpec) -> tuple[str, ...]:
+    return block(Options, pool.options, "ssh").hosts if "ssh" in pool.infras else ()
+
+
+class SshRules(Rules):
+    Options = Options
+    VolumeOptions = VolumeOptions
+    resource_keys = frozenset({"accelerators", "cpus", "memory", "image_id"})
+    offer_fields = frozenset({"ssh.hosts"})
+    in_place_fields = frozenset(
+        {"resources.cpus", "resources.memory", "labels", "ssh.identity_file", "ssh.config_file", "ssh.addresses"}
+    )
+    absolute_mounts = False
+
+    def check_pool(self, pool: PoolSpec, others: Mapping[str, PoolSpec]) -> Iterator[Flaw]:
+        hosts, where = _hosts(pool), ("ssh", "hosts")
+        if len(hosts) % pool.nodes:
+            yield Flaw(where, f"{len(hosts)} hosts cannot be grouped into workers of {pool.nodes}. Add or remove some.")
+        elif hosts and pool.infras == ["ssh"] and (needed := pool.workers.max * pool.nodes) > len(hosts):
+            yield Flaw(("workers",), f"these workers need {needed} hosts, but {len(hosts)} are listed. Add hosts.")
+        taken = {_machine(host): f'pool "{name}"' for name, other in others.items() for host in _hosts(other)}
+        for index, host in enumerate(hosts):
+            if user := taken.get(_machine(host)):
+                yield Flaw((*where, index), f"{user} has the host {host} already. A host is one node: list it once.")
+            taken[_machine(host)] = "this pool"
+        for host in block(Options, pool.options, "ssh").addresses.keys() - set(hosts):
+            yield Flaw(("ssh", "addresses", host), f'"{host}" is not in ssh.hosts.{suggest(host, hosts)}')
+
+    def check(self, choice: Choice) -> Iterator[Flaw]:
+        options, image = block(Options, choice.template.options, "ssh"), choice.resources.image_id
+        if not options.hosts:
+            yield Flaw(("infra",), "the pool names no hosts. Add ssh: {hosts: [gpu1, ubuntu@10.0.0.5]}.")
+        if image is not None and not (image.startswith("docker:") and image.removeprefix("docker:")):
+            yield Flaw(("resources", "image_id"), "a host keeps its own system. Write docker:IMAGE, or remove this.")
+        if image is None and options.run_options:
+            yield Flaw(("ssh", "run_options"), "these are for a container. Add resources.image_id, or remove them.")
+
+    def offers(self, choice: Choice) -> Iterator[Offer]:
+        hosts, nodes = block(Options, choice.template.options, "ssh").hosts, choice.template.nodes
+        for first in range(0, len(hosts), nodes):
+            group = list(hosts[first : first + nodes])
+            machine = {"hosts": group, "image": choice.resources.image_id or ""}
+            shape = stated_shape(choice.resources, nodes)
+            yield Offer(
+                place=choice.place, machine=machine, label=",".join(group), shape=shape, price=0, exclusive=True
+            )
+
+    def warnings(self, before: WorkerBlueprint | None, after: WorkerBlueprint | None) -> Iterator[str]:
+        if before and not (after and after.incarnation == before.incarnation):
+            yield f"what jobs have written in its home on {before.offer.label} is deleted; volumes are kept"
+
+    def check_volume(self, volume: VolumeSpec, settings: Blocks) -> Iterator[Flaw]:
+        if not (volume.use_existing and block(VolumeOptions, volume.options, "ssh").path):
+            yield Flaw(
+                ("infra",),
+                "on ssh a volume is a folder that the hosts have. Add use_existing: true and ssh: {path: /data}.",
+            )
+        if volume.size is not None:
+            yield Flaw(("size",), "a folder has no size. Remove it.")
+
+    def volume_price(self, volume: VolumeBlueprint) -> float:
+        return 0
+
+
+RULES = SshRules()

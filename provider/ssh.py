@@ -1,0 +1,106 @@
+"""The hosts of an SSH worker: their pinned keys, and our claim on them."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from typing import TypeVar
+
+from ..infras.base import Unreachable
+from ..infras.remote.session import HostKeyChanged, LoginRefused, Session
+from ..infras.ssh.host import Host, hosts_of
+from ..model.errors import PoolformError
+from ..model.faults import CloudError, Fault
+from .base import Difference, Existing, Properties, Resource, Unfinished
+
+T = TypeVar("T")
+
+# Hosts, as the spec spells them and joined by commas, that the user says run nothing of ours any more.
+ABANDON = "POOLFORM_ABANDON_HOSTS"
+
+
+def _on_each(hosts: Iterable[Host], step: Callable[[Host, Session], Awaitable[T]]) -> list[T | PoolformError]:
+    async def one(host: Host) -> T | PoolformError:
+        session = Session(host.target)
+        try:
+            return await step(host, session)
+        except PoolformError as error:
+            return error
+        finally:
+            await session.close()
+
+    async def together() -> list[T | PoolformError]:
+        return await asyncio.gather(*map(one, hosts))
+
+    return asyncio.run(together())
+
+
+def _successes(results: list[T | PoolformError]) -> list[T]:
+    """A host that is off is like a machine out of stock: the next group of hosts may do."""
+    if errors := [result for result in results if isinstance(result, PoolformError)]:
+        off = all(isinstance(error, Unreachable) and not isinstance(error, LoginRefused) for error in errors)
+        raise CloudError(Fault.STOCK if off else Fault.REFUSED, " ".join(map(str, errors)))
+    return [result for result in results if not isinstance(result, PoolformError)]
+
+
+async def _greet(host: Host, session: Session) -> tuple[str, str]:
+    return await session.learn_host_key(), await host.address(session)
+
+
+def _abandoned(host: Host) -> bool:
+    return host.login in (login.strip() for login in os.environ.get(ABANDON, "").split(","))
+
+
+def _stuck(host: Host, error: PoolformError) -> CloudError:
+    if not isinstance(error, Unreachable | HostKeyChanged):
+        return CloudError(Fault.REFUSED, str(error))
+    return CloudError(
+        Fault.UNAVAILABLE if isinstance(error, Unreachable) else Fault.REFUSED,
+        f"{error} If it is gone for good or was installed anew, run this again with {ABANDON}={host.login}.",
+    )
+
+
+class Hosts(Resource):
+    updatable = frozenset({"identityFile", "configFile"})
+
+    def create(self, inputs: Properties) -> Existing:
+        greetings = _successes(_on_each(hosts_of(inputs, [None] * len(inputs["hosts"])), _greet))
+        host_keys, addresses = map(list, zip(*greetings, strict=True))
+        existing = Existing(",".join(inputs["hosts"]), {"hostKeys": host_keys, "addresses": addresses})
+        try:
+            self.update(existing, inputs, inputs)
+        except CloudError as error:
+            raise Unfinished(existing, error) from error
+        return existing
+
+    def read(self, existing: Existing, inputs: Properties) -> Existing:
+        outputs = {key: existing.outputs[key] for key in ("hostKeys", "addresses")}
+        hosts = hosts_of(inputs, outputs["hostKeys"])
+        for host, state in zip(hosts, _on_each(hosts, Host.look), strict=True):
+            if isinstance(state, str):
+                if state != "held":
+                    outputs["drift"] = f"its files have been removed from {host.login}"
+            elif _abandoned(host):
+                outputs["drift"] = f"{host.login} has been abandoned"
+            elif isinstance(state, HostKeyChanged):
+                raise _stuck(host, state)
+            else:
+                outputs["warning"] = str(state)
+        return Existing(existing.id, outputs)
+
+    def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
+        if "drift" in existing.outputs:
+            return Difference(replace=frozenset({"incarnation"}))
+        return super().diff(existing, old, new)
+
+    def update(self, existing: Existing, old: Properties, new: Properties) -> Properties:
+        _successes(_on_each(hosts_of(new, existing.outputs["hostKeys"]), Host.claim))
+        return existing.outputs
+
+    def delete(self, existing: Existing, inputs: Properties) -> None:
+        hosts = hosts_of(inputs, existing.outputs["hostKeys"])
+        for host, error in zip(hosts, _on_each(hosts, Host.release), strict=True):
+            if error and not _abandoned(host):
+                raise _stuck(host, error)
+
+
+RESOURCES = {"Hosts": Hosts()}
