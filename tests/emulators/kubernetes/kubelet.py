@@ -1,0 +1,88 @@
+"""Stands in for the kubelets of all nodes: registers them, runs their pods, and serves exec and port-forward."""
+
+import contextlib
+import logging
+import ssl
+import threading
+from urllib.parse import parse_qs, urlsplit
+
+from websockets import ConnectionClosed
+from websockets.sync.server import serve
+
+from tests.emulators.kubernetes import streams
+from tests.emulators.kubernetes.pods import Pod
+from tests.emulators.machine import Network
+
+
+class Kubelet:
+    def __init__(self, plane, folder):
+        self._plane, self._folder = plane, folder
+        self._network = Network()
+        self._pods = {}
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(plane.certificate, plane.key)
+        self._server = serve(
+            self._stream,
+            "127.0.0.1",
+            0,
+            ssl=tls,
+            subprotocols=[streams.PROTOCOL],
+            process_request=self._refuse_unless_running,
+            compression=None,
+            ping_interval=None,
+            max_size=None,
+            logger=logging.Logger("kubelet", logging.ERROR),
+        )
+        for loop in (self._server.serve_forever, self._follow_pods):
+            threading.Thread(target=loop, daemon=True).start()
+
+    def add_node(self, name, resources=None, labels=None, taints=()):
+        capacity = {"cpu": "256", "memory": "2Ti", "ephemeral-storage": "2Ti", "pods": "250", **(resources or {})}
+        node = {
+            "metadata": {"name": name, "labels": {"kubernetes.io/hostname": name, **(labels or {})}},
+            "spec": {"taints": [{"key": key, "value": "present", "effect": "NoSchedule"} for key in taints]},
+            "status": {
+                "capacity": capacity,
+                "allocatable": capacity,
+                "conditions": [{"type": "Ready", "status": "True"}],
+                "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+                "daemonEndpoints": {"kubeletEndpoint": {"Port": self._server.socket.getsockname()[1]}},
+            },
+        }
+        self._plane.post("/api/v1/nodes", node)
+
+    def pod(self, namespace, name):
+        """The latest pod of that name, or None."""
+        return self._pods.get((namespace, name))
+
+    def close(self):
+        self._server.shutdown()
+        for pod in list(self._pods.values()):
+            pod.deleted.set()
+            pod.thread.join()
+        self._network.close()
+
+    def _follow_pods(self):
+        for event, manifest in self._plane.follow("/api/v1/pods", fieldSelector="spec.nodeName!="):
+            metadata = manifest["metadata"]
+            key = (metadata["namespace"], metadata["name"])
+            pod = self._pods.get(key)
+            if pod is None or pod.manifest["metadata"]["uid"] != metadata["uid"]:
+                pod = self._pods[key] = Pod(self._plane, self._network, self._folder / metadata["uid"], manifest)
+                pod.thread.start()
+            if event == "DELETED" or "deletionTimestamp" in metadata:
+                pod.deleted.set()
+
+    def _container(self, request):
+        pod = self.pod(*urlsplit(request.path).path.split("/")[2:4])
+        return pod and pod.container
+
+    def _refuse_unless_running(self, connection, request):
+        container = self._container(request)
+        return None if container and container.running else connection.respond(500, "container not found")
+
+    def _stream(self, websocket):
+        url = urlsplit(websocket.request.path)
+        handle = {"exec": streams.execute, "portForward": streams.forward}[url.path.split("/")[1]]
+        with contextlib.suppress(OSError, ConnectionClosed):
+            handle(websocket, self._container(websocket.request), parse_qs(url.query, keep_blank_values=True))
