@@ -1,0 +1,224 @@
+"""Workers and volumes on a Kubernetes cluster that exists."""
+
+import base64
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import pulumi
+import pulumi_kubernetes as k8s
+
+from ..model.blueprint import Owner, RegistryLogin, VolumeBlueprint, WorkerBlueprint, registry_login
+from ..model.fields import digest
+from ..model.infras.base import block
+from ..model.infras.kubernetes import names
+from ..model.infras.kubernetes.merge import merged
+from ..model.infras.kubernetes.options import Options, VolumeOptions, namespace_of, pool_options
+from ..model.infras.kubernetes.pod import QUEUE_LABEL, Pods
+from ..model.resources import Resources
+from .base import InfraComponents, OwnResource
+
+__all__ = ["KubernetesCluster", "KubernetesVolume"]
+
+_REVISION = "poolform/revision"
+_PULUMI_ANNOTATIONS = {
+    # True at once, so that no lock is held while pods are pending. skipAwait would also skip the wait for deletion.
+    "pulumi.com/waitFor": "jsonpath={.metadata.uid}",
+    # Takes `replicas` back from whoever has scaled the set.
+    "pulumi.com/patchForce": "true",
+}
+
+
+class KubernetesVolume(pulumi.ComponentResource):
+    """A PersistentVolumeClaim that grows in place and is never replaced. `size` is in bytes.
+
+    With `existing`, the name of a claim, that one is adopted, and never changed or deleted.
+    """
+
+    claim: str
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        context: pulumi.Input[str],
+        namespace: pulumi.Input[str],
+        size: int | None = None,
+        storage_class: str | None = None,
+        access_mode: str = "ReadWriteOnce",
+        labels: Mapping[str, str] | None = None,
+        existing: str | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:KubernetesVolume", name, None, opts)
+        self.claim = existing or names.object_name(name.removeprefix("volume."), mark)
+        inputs = {
+            "mark": mark,
+            "key": name,
+            "context": context,
+            "namespace": namespace,
+            "claim": self.claim,
+            "size": size,
+            "storageClass": storage_class,
+            "accessMode": access_mode,
+            "labels": dict(labels or {}),
+            "useExisting": existing is not None,
+        }
+        self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, pulumi.ResourceOptions(parent=self))
+        self.register_outputs({})
+
+
+class KubernetesCluster(pulumi.ComponentResource):
+    """The pods of one Ray cluster, as a StatefulSet. It does not wait for them to be scheduled.
+
+    `resources` and `options` are a pool's `resources` and `kubernetes` blocks. `volumes` are by mount path.
+    The pods are replaced, old ones first, when `incarnation` changes or, if there is none, when their template does.
+    """
+
+    stateful_set: k8s.apps.v1.StatefulSet
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        namespace: pulumi.Input[str],
+        context: pulumi.Input[str] = "",
+        resources: Mapping[str, Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        nodes: int = 1,
+        flex_start: bool = False,
+        labels: Mapping[str, str] | None = None,
+        volumes: Mapping[str, KubernetesVolume] | None = None,
+        login: RegistryLogin | None = None,
+        incarnation: int | None = None,
+        stopped: bool = False,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:KubernetesCluster", name, None, opts)
+        volumes = volumes or {}
+        pods = Pods(
+            Resources.model_validate(resources or {}),
+            Options.model_validate(options or {}),
+            nodes,
+            flex_start,
+            labels or {},
+            {path: volume.claim for path, volume in volumes.items()},
+        )
+        set_name = names.object_name(name, mark, incarnation or 0)
+        selector = {names.SET_LABEL: set_name}
+        marks = {
+            "labels": {names.MARK_LABEL: mark, **selector},
+            "annotations": {names.KEY_ANNOTATION: name, names.INCARNATION_ANNOTATION: str(incarnation or 0)},
+        }
+        metadata: Any = {"name": set_name, "namespace": namespace, **marks}
+        template = merged(pods.template(set_name), {"metadata": marks})
+        needs: list[pulumi.Resource] = [volume.resource for volume in volumes.values()]
+        child = pulumi.ResourceOptions(parent=self)
+
+        if pods.shape.nodes > 1:
+            peers: Any = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+            service = merged(metadata, {"annotations": _PULUMI_ANNOTATIONS})
+            needs.append(k8s.core.v1.Service(f"{name}/peers", metadata=service, spec=peers, opts=child))
+        if login:
+            template = merged(template, {"spec": {"imagePullSecrets": [{"name": set_name}]}})
+            data = pulumi.Output.secret({".dockerconfigjson": _docker_config(login)})
+            kind = "kubernetes.io/dockerconfigjson"
+            needs.append(k8s.core.v1.Secret(f"{name}/login", metadata=metadata, type=kind, data=data, opts=child))
+
+        revision = str(incarnation or digest(template))
+        ours = {
+            "labels": {**pods.labels, QUEUE_LABEL: pods.options.queue},
+            "annotations": {**_PULUMI_ANNOTATIONS, _REVISION: revision, names.CONTEXT_ANNOTATION: context or None},
+        }
+        spec: Any = {
+            "replicas": 0 if stopped else pods.shape.nodes,
+            "serviceName": set_name,
+            "selector": {"matchLabels": selector},
+            "podManagementPolicy": "Parallel",
+            "updateStrategy": {"type": "OnDelete"},
+            "template": template,
+        }
+        # The server and its webhooks rewrite templates (0.5 to 500m), so the revision alone says when one has changed.
+        replacing = pulumi.ResourceOptions(
+            parent=self,
+            depends_on=needs,
+            ignore_changes=["spec.template"],
+            replace_on_changes=[f'metadata.annotations["{_REVISION}"]'],
+            delete_before_replace=True,
+        )
+        self.stateful_set = k8s.apps.v1.StatefulSet(
+            f"{name}/pods", metadata=merged(metadata, ours), spec=spec, opts=replacing
+        )
+        self.register_outputs({})
+
+
+def _docker_config(login: RegistryLogin) -> str:
+    def encoded(text: str) -> str:
+        return base64.b64encode(text.encode()).decode()
+
+    entry = {"auth": encoded(f"{login.username}:{login.password}")}
+    return encoded(json.dumps({"auths": {login.server or "https://index.docker.io/v1/": entry}}))
+
+
+class KubernetesComponents(InfraComponents):
+    plugins = {"kubernetes": "pulumi-kubernetes"}
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._namespaces: dict[str, OwnResource] = {}
+        self._providers: dict[str, k8s.Provider] = {}
+
+    def _namespace(self, context: str, namespace: str) -> tuple[str, OwnResource]:
+        name = f"support.kubernetes/{digest([context, namespace])[:8]}"
+        if name not in self._namespaces:
+            inputs = {"askedContext": context, "askedNamespace": namespace}
+            self._namespaces[name] = OwnResource("kubernetes:Access", name, inputs, outputs=("context", "namespace"))
+        return name, self._namespaces[name]
+
+    def worker(
+        self, worker: WorkerBlueprint, volumes: Mapping[str, KubernetesVolume], opts: pulumi.ResourceOptions
+    ) -> KubernetesCluster:
+        machine = worker.offer.machine
+        options = pool_options(worker.template.options, {}).canonical() | {"platform": machine["platform"]}
+        name, access = self._namespace(worker.offer.place.within, machine["namespace"] or "")
+        context, namespace = access.output("context"), access.output("namespace")
+        if name not in self._providers:
+            self._providers[name] = k8s.Provider(f"{name}-provider", context=context, namespace=namespace)
+        return KubernetesCluster(
+            worker.key,
+            mark=self.owner.mark,
+            context=context,
+            namespace=namespace,
+            resources=machine["resources"],
+            options=options,
+            nodes=worker.offer.shape.nodes,
+            flex_start=worker.offer.provisioning == "flex-start",
+            labels=worker.template.labels,
+            volumes=volumes,
+            login=registry_login(worker),
+            incarnation=worker.incarnation,
+            stopped=worker.stopped,
+            opts=opts.merge(pulumi.ResourceOptions(providers=[self._providers[name]])),
+        )
+
+    def volume(self, volume: VolumeBlueprint, opts: pulumi.ResourceOptions) -> KubernetesVolume:
+        spec = volume.spec
+        options = block(VolumeOptions, spec.options, "kubernetes")
+        _, access = self._namespace(spec.infra.within, namespace_of(spec.options, self.owner.settings))
+        return KubernetesVolume(
+            volume.key,
+            mark=self.owner.mark,
+            context=access.output("context"),
+            namespace=access.output("namespace"),
+            size=spec.size,
+            storage_class=options.storage_class,
+            access_mode=options.access_mode,
+            labels=spec.labels,
+            existing=(options.claim or volume.name) if spec.use_existing else None,
+            opts=opts,
+        )
+
+
+COMPONENTS = KubernetesComponents
