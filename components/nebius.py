@@ -1,0 +1,213 @@
+"""Workers and disks on Nebius."""
+
+from collections.abc import Mapping, Sequence
+
+import pulumi
+
+from ..model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
+from ..model.fields import digest
+from ..model.infras.base import block
+from ..model.infras.nebius.catalog import DISK_TIERS, disk_gibibytes
+from ..model.infras.nebius.options import DiskType, Options, VolumeOptions, project_of
+from ..model.infras.nebius.rules import fabrics, port_numbers
+from ..model.quantities import GIB
+from ..model.resources import Resources
+from .base import InfraComponents, OwnResource
+
+__all__ = ["NebiusCluster", "NebiusDisk", "NebiusFirewall"]
+
+_BOOT_DISK = 256 * GIB
+
+
+class NebiusFirewall(pulumi.ComponentResource):
+    """A security group that lets in SSH, `ports`, and its own members. `subnet` defaults to the project's oldest."""
+
+    group: pulumi.Output[str]
+    subnet: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        project: str,
+        subnet: str | None = None,
+        ports: Sequence[int] = (),
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:NebiusFirewall", name, None, opts)
+        inputs = {"mark": mark, "key": name, "project": project, "askedSubnet": subnet, "ports": list(ports)}
+        child = pulumi.ResourceOptions(parent=self)
+        resource = OwnResource("nebius:Firewall", f"{name}/group", inputs, child, ("group", "subnet"))
+        self.group, self.subnet = resource.output("group"), resource.output("subnet")
+        self.register_outputs({})
+
+
+class NebiusDisk(pulumi.ComponentResource):
+    """A disk that grows in place and is never replaced. `size` is in bytes.
+
+    With `existing`, the name of a disk, that one is adopted, and never changed or deleted.
+    """
+
+    disk: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        project: str,
+        region: str = "",
+        size: int | None = None,
+        type: DiskType = "network-ssd",
+        labels: Mapping[str, str] | None = None,
+        existing: str | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:NebiusDisk", name, None, opts)
+        inputs = {
+            "mark": mark,
+            "key": name,
+            "project": project,
+            "region": region,
+            "gibibytes": size and disk_gibibytes(size, type),
+            "type": type,
+            "labels": dict(labels or {}),
+            "existing": existing,
+        }
+        child = pulumi.ResourceOptions(parent=self)
+        self.disk = OwnResource("nebius:Disk", f"{name}/disk", inputs, child, ("disk",)).output("disk")
+        self.register_outputs({})
+
+
+class NebiusCluster(pulumi.ComponentResource):
+    """`nodes` VMs, all or none. With `infiniband` they share a GPU cluster, on `fabric` or the first with room.
+
+    The user `poolform` logs in with `ssh_public_key`. The VMs' host keys follow from the secret `host_key_seed`.
+    `image` is an image family or an image's id. When `restarts` changes, VMs that Nebius has stopped are started.
+    """
+
+    instances: pulumi.Output[list[str]]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        project: str,
+        platform: str,
+        preset: str,
+        firewall: NebiusFirewall,
+        ssh_public_key: str,
+        host_key_seed: str,
+        region: str = "",
+        nodes: int = 1,
+        spot: bool = False,
+        infiniband: bool = False,
+        fabric: str | None = None,
+        image: str | None = None,
+        disk_size: int = _BOOT_DISK,
+        disk_type: DiskType = "network-ssd",
+        disks: Sequence[NebiusDisk] = (),
+        public_ip: bool = True,
+        service_account: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        incarnation: int = 1,
+        restarts: int = 0,
+        stopped: bool = False,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:NebiusCluster", name, None, opts)
+        inputs = {
+            "mark": mark,
+            "key": name,
+            "incarnation": incarnation,
+            "project": project,
+            "region": region,
+            "platform": platform,
+            "preset": preset,
+            "nodes": nodes,
+            "spot": spot,
+            "infiniband": infiniband,
+            "fabrics": fabrics(platform, region, fabric) if infiniband else {},
+            "image": image,
+            "bootGibibytes": disk_gibibytes(disk_size, disk_type),
+            "bootType": disk_type,
+            "disks": [disk.disk for disk in disks],
+            "subnet": firewall.subnet,
+            "group": firewall.group,
+            "publicIp": public_ip,
+            "serviceAccount": service_account,
+            "sshPublicKey": ssh_public_key,
+            "hostKeySeed": pulumi.Output.secret(host_key_seed),
+            "labels": dict(labels or {}),
+            "restarts": restarts,
+            "stopped": stopped,
+        }
+        child = pulumi.ResourceOptions(parent=self)
+        self.instances = OwnResource("nebius:Machines", f"{name}/vms", inputs, child, ("instances",)).output(
+            "instances"
+        )
+        self.register_outputs({})
+
+
+class NebiusComponents(InfraComponents):
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._firewalls: dict[str, NebiusFirewall] = {}
+
+    def _firewall(self, project: str, subnet: str | None, ports: list[int]) -> NebiusFirewall:
+        name = f"support.nebius/{digest([project, subnet, ports])[:8]}"
+        if name not in self._firewalls:
+            mark = self.owner.mark
+            self._firewalls[name] = NebiusFirewall(name, mark=mark, project=project, subnet=subnet, ports=ports)
+        return self._firewalls[name]
+
+    def worker(
+        self, worker: WorkerBlueprint, volumes: Mapping[str, NebiusDisk], opts: pulumi.ResourceOptions
+    ) -> NebiusCluster:
+        machine, options = worker.offer.machine, block(Options, worker.template.options, "nebius")
+        resources = Resources.model_validate(machine["resources"])
+        return NebiusCluster(
+            worker.key,
+            mark=self.owner.mark,
+            project=machine["project"],
+            platform=machine["platform"],
+            preset=machine["preset"],
+            firewall=self._firewall(machine["project"], options.subnet, port_numbers(resources.ports)),
+            ssh_public_key=self.owner.keys.ssh_public_key,
+            host_key_seed=self.owner.keys.derive(f"nebius/{worker.key}/{worker.incarnation}").hex(),
+            region=worker.offer.place.within,
+            nodes=worker.offer.shape.nodes,
+            spot=worker.offer.provisioning == "spot",
+            infiniband=machine["infiniband"],
+            fabric=options.fabric,
+            image=None if (resources.image_id or "").startswith("docker:") else resources.image_id,
+            disk_size=resources.disk_size or _BOOT_DISK,
+            disk_type=DISK_TIERS[resources.disk_tier or "medium"],
+            disks=list(dict.fromkeys(volumes[path] for path in sorted(volumes))),
+            public_ip=options.public_ip,
+            service_account=options.service_account,
+            labels=worker.template.labels | resources.labels,
+            incarnation=worker.incarnation,
+            restarts=worker.restarts,
+            stopped=worker.stopped,
+            opts=opts,
+        )
+
+    def volume(self, volume: VolumeBlueprint, opts: pulumi.ResourceOptions) -> NebiusDisk:
+        spec = volume.spec
+        return NebiusDisk(
+            volume.key,
+            mark=self.owner.mark,
+            project=project_of(spec.infra, spec.options, self.owner.settings) or "",
+            region=spec.infra.within,
+            size=spec.size,
+            type=block(VolumeOptions, spec.options, "nebius").type,
+            labels=spec.labels,
+            existing=volume.name if spec.use_existing else None,
+            opts=opts,
+        )
+
+
+COMPONENTS = NebiusComponents
