@@ -1,0 +1,178 @@
+"""Google's Compute and TPU APIs on loopback, as far as poolform and the Terraform provider use them."""
+
+import contextlib
+import json
+import threading
+import traceback
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+from .cloud import Call, Cloud, Refusal, invalid, kind_of
+from .compute import Compute
+from .discovery import DOCUMENTS, Invalid, document
+from .guests import PaperGuests
+from .tpu import Tpu
+
+PROJECT = "acme-ml"
+TOKEN = "emulated-token"
+DEFAULT_NETWORK = f"projects/{PROJECT}/global/networks/default"
+
+
+class Emulator(Cloud):
+    """`calls` has the id and path of every request. `problems` has what only a wrong client or emulator can cause."""
+
+    def __init__(self, guests=None, port=0):
+        super().__init__(guests or PaperGuests())
+        self.compute = Compute(self)
+        self.tpu = Tpu(self, self.compute)
+        self.calls = []
+        self.problems = []
+        self._faults = []
+        self._replies = {}
+        self.compute.store(DEFAULT_NETWORK, {"autoCreateSubnetworks": True})
+        self._server = _Server(("127.0.0.1", port), _Handler)
+        self._server.emulator = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+        threading.Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+
+    @property
+    def environment(self):
+        """Points poolform and the plugin here, and keeps Google's libraries from looking for a metadata server."""
+        return {
+            "GOOGLE_OAUTH_ACCESS_TOKEN": TOKEN,
+            "GOOGLE_COMPUTE_CUSTOM_ENDPOINT": f"{self.url}/compute/v1/",
+            "GOOGLE_TPU_V2_CUSTOM_ENDPOINT": f"{self.url}/v2alpha1/",
+            "NO_GCE_CHECK": "true",
+            # Google's Go code has no such switch, so it is sent here in place of the real address.
+            "GCE_METADATA_HOST": self.url.removeprefix("http://"),
+            # The plugin asks Google's real host whose the token is. This proxy refuses at once.
+            "HTTPS_PROXY": self.url,
+            "PULUMI_GCP_SKIP_REGION_VALIDATION": "true",
+        }
+
+    def ledger(self, kind=None):
+        """The paths of all that exists and was not there at the start, or of one kind such as "instances"."""
+        with self.lock:
+            self._tick()
+            return sorted(path for path in self.objects if path != DEFAULT_NETWORK and kind in (None, kind_of(path)))
+
+    def count(self, method):
+        """How often a method such as "instances.bulkInsert" was called."""
+        return sum(method_id.endswith(f".{method}") for method_id, _ in self.calls)
+
+    def advance(self, seconds):
+        with self.lock:
+            self.make_older(seconds)
+            self._tick()
+
+    def preempt(self, path):
+        with self.lock:
+            (self.tpu.preempt if kind_of(path) == "nodes" else self.compute.preempt)(path)
+
+    def vanish(self, path):
+        """Deletes a VM or a slice, as someone at the console would."""
+        with self.lock:
+            (self.tpu.delete_node if kind_of(path) == "nodes" else self.compute.delete_vm)(path)
+
+    def failing(self, method, refusal, *, times=float("inf"), after_work=False):
+        """Refuses the calls whose method id contains `method`; with `after_work`, only once they took effect."""
+        return self.meddling(method, refusal.throw, times=times, after_work=after_work)
+
+    @contextlib.contextmanager
+    def meddling(self, method, action, *, times=1, after_work=False):
+        """Runs `action` just as such a call arrives, to stage a race."""
+        fault = {"method": method, "action": action, "times": times, "after_work": after_work}
+        self._faults.append(fault)
+        try:
+            yield
+        finally:
+            self._faults.remove(fault)
+
+    def _interfere(self, method_id, after_work):
+        for fault in list(self._faults):
+            if fault["method"] in method_id and fault["times"] > 0 and fault["after_work"] == after_work:
+                fault["times"] -= 1
+                fault["action"]()
+
+    def _tick(self):
+        self.compute.tick()
+        self.tpu.tick()
+
+    def serve(self, verb, target, authorization, body):
+        url = urlsplit(target)
+        path, query = unquote(url.path), dict(parse_qsl(url.query))
+        base = next((base for base in DOCUMENTS if path.startswith(base)), None)
+        api = base and document(DOCUMENTS[base])
+        if not api or (method := api.route(verb, path)) is None:
+            raise Invalid("No such route")
+        if authorization != f"Bearer {TOKEN}":
+            raise Refusal(401, "authError", "Request had invalid authentication credentials.")
+        api.check_request(method, query, body)
+        call = Call(path.removeprefix(base).partition(":")[0], query, body or {})
+        if (handler := (self.tpu if method["id"].startswith("tpu.") else self.compute).handler(method["id"])) is None:
+            raise Invalid(f"{method['id']} is not emulated")
+        with self.lock:
+            self.calls.append((method["id"], call.path))
+            if call.path.split("/")[1] != PROJECT:
+                raise Refusal(403, "forbidden", f"Required '{method['id']}' permission for '{call.path}'")
+            self._tick()
+            self._interfere(method["id"], after_work=False)
+            reply = self._replies.get(query.get("requestId")) or json.dumps(handler(call))
+            if "requestId" in query:
+                self._replies[query["requestId"]] = reply
+            self._interfere(method["id"], after_work=True)
+        api.check(json.loads(reply), method["response"], "reply")
+        return reply
+
+    def close(self):
+        self._server.shutdown()
+        self._server.server_close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, client_address):
+        """A client that is killed resets its connection, which is no error of ours."""
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def _serve(self):
+        emulator = self.server.emulator
+        raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path.startswith("/computeMetadata/") and "golang" in self.headers.get("User-Agent", ""):
+            self._send(404, "{}")
+            return
+        try:
+            reply = emulator.serve(self.command, self.path, self.headers["Authorization"], json.loads(raw or "null"))
+        except Refusal as refusal:
+            self._send(refusal.status, json.dumps(refusal.body()))
+        except Exception as error:
+            emulator.problems.append(f"{self.command} {self.path}: {traceback.format_exc()}")
+            self._send(400, json.dumps(invalid(str(error)).body()))
+        else:
+            self._send(200, reply)
+
+    do_GET = do_POST = do_PATCH = do_DELETE = _serve
+
+    def do_CONNECT(self):
+        self._send(403, "{}")
+
+    def _send(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(text)))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,117 @@
+"""What runs inside the emulated VMs and TPU hosts."""
+
+import itertools
+import shutil
+
+from tests.emulators.machine import Machine, new_key
+
+DISKS = "/mnt/.disks"
+
+# A persistent disk is a folder with a file `type` once it is formatted, and its contents under `data`.
+_DEVICE = "#!/bin/sh\nfor word; do case $word in /dev/disk/*) device=$word ;; esac; last=$word; done\n"
+_TOOLS = {
+    "/usr/local/sbin/blkid": _DEVICE + 'cat "$device/type" 2>/dev/null || exit 2\n',
+    "/usr/local/sbin/cmp": _DEVICE + '[ "$device" ] || exec /usr/bin/cmp "$@"\n[ ! -e "$device/data" ]\n',
+    "/usr/local/sbin/mkfs.ext4": _DEVICE
+    + 'rm -rf "$device/data"; install -d -o "$SUDO_UID" "$device/data"; echo ext4 > "$device/type"\n',
+    "/usr/local/sbin/resize2fs": _DEVICE + 'cp "$device/size" "$device/filled"\n',
+    "/usr/local/sbin/mount": _DEVICE
+    + 'case " $* " in *" ro"[," "]*) mode=ro ;; *) mode=rw ;; esac\n'
+    + 'exec /usr/bin/mount --bind -o $mode "$device/data" "$last"\n',
+    # Google's guest agent lets the users of `ssh-keys` use sudo without a password.
+    "/usr/local/bin/sudo": (
+        '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
+        'SUDO_UID=$(id -u) exec /run/setpriv --reuid=0 --regid=0 --clear-groups "$@"\n'
+    ),
+}
+_STARTUP = "install -m 4755 /usr/bin/setpriv /run/setpriv\n"
+
+
+class PaperGuests:
+    """Machines that have an address and a host key, and run nothing."""
+
+    def __init__(self):
+        self._numbers = itertools.count(1)
+        self._keys = {}
+
+    def start(self, name, metadata):
+        """Boots it, with the disk it had if it ran before, and returns its address."""
+        self._keys.setdefault(name, new_key().public)
+        number = next(self._numbers)
+        return f"127.64.{number // 250}.{number % 250 + 1}"
+
+    def host_key(self, name):
+        return self._keys.get(name)
+
+    def attach(self, name, device, disk):
+        pass
+
+    def size_disk(self, disk):
+        pass
+
+    def stop(self, name):
+        pass
+
+    def delete(self, name):
+        self._keys.pop(name, None)
+
+
+class RealGuests:
+    """Fake machines with a real sshd. `keywords` go to each Machine."""
+
+    def __init__(self, network, folder, **keywords):
+        self.machines = {}
+        self.network, self._folder, self._keywords = network, folder, keywords
+        self._disks = folder / "disks"
+        self._disks.mkdir(parents=True)
+
+    def start(self, name, metadata):
+        if name not in self.machines:
+            # With OS Login, which an organisation can make the default, keys in metadata count for nothing.
+            logins = metadata.get("ssh-keys", "") if metadata.get("enable-oslogin") == "FALSE" else ""
+            user, _, key = logins.partition(":")
+            keywords = self._keywords | {"files": _TOOLS | self._keywords.get("files", {})}
+            self.machines[name] = Machine(
+                self.network,
+                self._folder / name,
+                hostname=name[-60:].lstrip("-"),
+                user=user or "nobody",
+                authorized_keys=[key],
+                volumes={DISKS: self._disks},
+                startup_script=_STARTUP,
+                **keywords,
+            )
+        machine = self.machines[name]
+        machine.address = self.network.new_address()  # an ephemeral address does not survive a stop
+        return machine.boot().address
+
+    def host_key(self, name):
+        return self.machines[name].host_public_key if name in self.machines else None
+
+    def disk_folder(self, disk):
+        return self._disks / disk["id"]
+
+    def attach(self, name, device, disk):
+        link = f"/dev/disk/by-id/google-{device}"
+        self.machines[name].run(f"mkdir -p /dev/disk/by-id && ln -sfn {DISKS}/{disk['id']} {link}")
+
+    def size_disk(self, disk):
+        self.disk_folder(disk).mkdir(exist_ok=True)
+        (self.disk_folder(disk) / "size").write_text(disk["sizeGb"])
+
+    def stop(self, name):
+        if name in self.machines:
+            self.machines[name].power_off()
+
+    def delete(self, name):
+        if machine := self.machines.pop(name, None):
+            machine.wipe()
+            shutil.rmtree(machine.folder)
+
+
+def host_key_attributes(guests, name, metadata):
+    """The `GuestAttributes` under "hostkeys/", or None while there are none."""
+    if metadata.get("enable-guest-attributes") != "TRUE" or (key := guests.host_key(name)) is None:
+        return None
+    kind, value = key.split()[:2]
+    return {"queryPath": "hostkeys/", "queryValue": {"items": [{"namespace": "hostkeys", "key": kind, "value": value}]}}
