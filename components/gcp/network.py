@@ -1,0 +1,74 @@
+"""A network of our own, and the firewall rules of one pool."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pulumi
+
+from ...model.infras.gcp.names import Stamp
+from .machine import network_path
+
+ANYWHERE = ("0.0.0.0/0",)
+
+
+class GcpNetwork(pulumi.ComponentResource):
+    """A VPC with a subnet in every region, so that failover can go anywhere. It lets nothing in."""
+
+    path: str
+
+    def __init__(self, name: str, *, mark: str, project: str, opts: pulumi.ResourceOptions | None = None) -> None:
+        from pulumi_gcp import compute
+
+        super().__init__("poolform:index:GcpNetwork", name, None, opts)
+        stamp = Stamp(mark, name.removeprefix("support.gcp/"))
+        self.path = network_path(project, stamp.name)
+        compute.Network(
+            f"{name}/vpc",
+            name=stamp.name,
+            project=project,
+            description=str(stamp),
+            auto_create_subnetworks=True,
+            opts=pulumi.ResourceOptions(parent=self),
+        )
+        self.register_outputs({})
+
+
+class GcpFirewall(pulumi.ComponentResource):
+    """Lets machines with the network tag `tag` reach each other, and opens their SSH port and their TCP `ports`."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        project: str,
+        network: str,
+        tag: str,
+        ssh_from: Sequence[str] = ANYWHERE,
+        ports: Sequence[str] = (),
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        from pulumi_gcp import compute
+
+        super().__init__("poolform:index:GcpFirewall", name, None, opts)
+        path = network_path(project, network)
+        rules: dict[str, dict[str, Any]] = {
+            "ssh": {"source_ranges": list(ssh_from), "allows": [{"protocol": "tcp", "ports": ["22"]}]},
+            "own": {"source_tags": [tag], "allows": [{"protocol": "all"}]},
+        }
+        if ports:
+            rules["ports"] = {"source_ranges": list(ANYWHERE), "allows": [{"protocol": "tcp", "ports": list(ports)}]}
+        for purpose, rule in rules.items():
+            stamp = Stamp(mark, f"{purpose}-{name.removeprefix('support.gcp/')}")
+            compute.Firewall(
+                f"{name}/{purpose}",
+                name=stamp.name,
+                # The rules of a Shared VPC belong to its host project.
+                project=path.split("/")[1],
+                description=str(stamp),
+                network=path,
+                target_tags=[tag],
+                **rule,
+                opts=pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None),
+            )
+        self.register_outputs({})

@@ -1,0 +1,159 @@
+"""From a stack's blueprints to the components, with the networks and firewalls that its workers share."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import pulumi
+
+from ...model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
+from ...model.fields import digest
+from ...model.infras.base import block
+from ...model.infras.gcp import catalog, existing_disk_name
+from ...model.infras.gcp.names import cloud_name
+from ...model.infras.gcp.offers import boot_disk_gb, resources_of
+from ...model.infras.gcp.options import Options, Settings, VolumeOptions
+from ..base import InfraComponents
+from .cluster import GcpCluster
+from .disk import GcpDisk
+from .group import ManagedInstanceGroup
+from .machine import GcpHost, GcpMachine
+from .network import ANYWHERE, GcpFirewall, GcpNetwork
+from .tpu import TpuNode
+
+_IAP = ("35.235.240.0/20",)
+_PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
+
+
+def _machine(worker: WorkerBlueprint, options: Options) -> GcpMachine:
+    chosen, shape = worker.offer.machine, worker.offer.shape
+    image_id = chosen.get("image_id", "")
+    container = image_id.startswith("docker:")
+    default = catalog.default_image(
+        gpus=shape.devices > 0, container=container, confidential=bool(options.confidential)
+    )
+    return GcpMachine(
+        type=chosen["type"],
+        attached_gpus=(catalog.ATTACHED_GPUS[shape.accelerator or ""][0], shape.devices) if "gpu" in chosen else None,
+        image=options.image or ("" if container else image_id) or default,
+        disk_gb=boot_disk_gb(worker),
+        disk_type=chosen["disk_type"],
+        confidential=options.confidential,
+    )
+
+
+class GcpComponents(InfraComponents):
+    plugins: ClassVar[Mapping[str, str]] = {"gcp": "pulumi-gcp"}
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__(owner)
+        self._providers: dict[str, pulumi.ProviderResource] = {}
+        self._networks: dict[str, GcpNetwork] = {}
+        self._firewalls: dict[str, GcpFirewall] = {}
+
+    def worker(
+        self, worker: WorkerBlueprint, volumes: Mapping[str, GcpDisk], opts: pulumi.ResourceOptions
+    ) -> pulumi.ComponentResource:
+        options, offer = block(Options, worker.template.options, "gcp"), worker.offer
+        project, spot = offer.machine["project"], offer.provisioning == "spot"
+        host = GcpHost(
+            project=project,
+            zone=offer.place.zone or "",
+            ssh_public_key=self.owner.keys.ssh_public_key,
+            network=options.vpc or self._network(project).path,
+            subnet=options.subnet,
+            public_address=not options.private,
+            tags=[cloud_name(self.owner.mark, worker.pool)],
+            labels=worker.template.labels | resources_of(worker).labels,
+            service_account=options.service_account,
+            reservation=options.reservation if offer.provisioning == "on-demand" else None,
+            disks=[
+                (disk, worker.volumes[path].name in options.read_only_volumes) for path, disk in sorted(volumes.items())
+            ],
+        )
+        firewall = self._firewall(worker, options, host)
+        common: dict[str, Any] = {
+            "mark": self.owner.mark,
+            "host": host,
+            "incarnation": worker.incarnation,
+            "opts": opts.merge(pulumi.ResourceOptions(providers=[self._provider(project)], depends_on=[firewall])),
+        }
+        if "tpu" in offer.machine:
+            return TpuNode(
+                worker.key,
+                type=offer.machine["tpu"],
+                runtime=offer.machine["runtime"],
+                disk_gb=offer.machine.get("disk_gb"),
+                spot=spot,
+                queued="queued" in offer.machine,
+                run_duration=offer.run_duration,
+                provision_timeout=options.provision_timeout,
+                stopped=worker.stopped,
+                restarts=worker.restarts,
+                **common,
+            )
+        common |= {"machine": _machine(worker, options), "nodes": offer.shape.nodes}
+        if offer.run_duration is not None:
+            return ManagedInstanceGroup(
+                worker.key, run_duration=offer.run_duration, provision_timeout=options.provision_timeout, **common
+            )
+        return GcpCluster(
+            worker.key,
+            spot=spot,
+            termination_action=options.termination_action,
+            stopped=worker.stopped,
+            restarts=worker.restarts,
+            **common,
+        )
+
+    def volume(self, volume: VolumeBlueprint, opts: pulumi.ResourceOptions) -> GcpDisk:
+        spec = volume.spec
+        return GcpDisk(
+            volume.key,
+            mark=self.owner.mark,
+            project=block(Settings, self.owner.settings, "gcp").project or "",
+            zone=spec.infra.zone or "",
+            size_gb=catalog.whole_gb(spec.size) if spec.size else None,
+            type=block(VolumeOptions, spec.options, "gcp").disk_type,
+            labels=spec.labels,
+            existing=existing_disk_name(volume) if spec.use_existing else None,
+            opts=opts,
+        )
+
+    def _provider(self, project: str) -> pulumi.ProviderResource:
+        from pulumi_gcp import Provider
+
+        if project not in self._providers:
+            # By default the plugin looks at an operation only every ten seconds.
+            name = f"support.gcp/{digest(project)[:6]}"
+            self._providers[project] = Provider(name, project=project, poll_interval="2s")
+        return self._providers[project]
+
+    def _network(self, project: str) -> GcpNetwork:
+        if project not in self._networks:
+            name, opts = (
+                f"support.gcp/network-{digest(project)[:6]}",
+                pulumi.ResourceOptions(providers=[self._provider(project)]),
+            )
+            self._networks[project] = GcpNetwork(name, mark=self.owner.mark, project=project, opts=opts)
+        return self._networks[project]
+
+    def _firewall(self, worker: WorkerBlueprint, options: Options, host: GcpHost) -> GcpFirewall:
+        ssh_from = options.ssh_from or (_IAP if options.iap else _PRIVATE if options.jump_host else ANYWHERE)
+        ports = resources_of(worker).ports
+        # Named by its content, so that old and new rules can stand side by side while a change rolls through a pool.
+        name = f"support.gcp/{worker.pool}-{digest([host.project, host.network, ssh_from, ports])[:6]}"
+        if name not in self._firewalls:
+            self._firewalls[name] = GcpFirewall(
+                name,
+                mark=self.owner.mark,
+                project=host.project,
+                network=host.network,
+                tag=host.tags[0],
+                ssh_from=ssh_from,
+                ports=ports,
+                opts=pulumi.ResourceOptions(
+                    providers=[self._provider(host.project)],
+                    depends_on=[] if options.vpc else [self._network(host.project)],
+                ),
+            )
+        return self._firewalls[name]

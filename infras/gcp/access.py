@@ -1,0 +1,55 @@
+"""How a VM or a TPU host is logged in to, and how its disks become folders."""
+
+from ...model.blueprint import WorkerBlueprint
+from ...model.infras.base import block
+from ...model.infras.gcp.names import SSH_USER
+from ...model.infras.gcp.options import Options
+from ..base import Node
+from ..remote.container import Container
+from ..remote.disks import mount_script
+from ..remote.link import SshLink
+from ..remote.target import Target, parse_target
+
+# Disk 0 is the boot disk. Volumes follow in the order of the paths that they are mounted at.
+_DEVICE = "/dev/disk/by-id/google-persistent-disk-"
+
+# Google's images grow their root only as they boot. growpart fails when there is nothing to grow.
+_GROW_ROOT = f"""\
+if [ -e {_DEVICE}0-part1 ] && sudo -n growpart "$(readlink -f {_DEVICE}0)" 1 >/dev/null 2>&1; then
+    sudo -n resize2fs {_DEVICE}0-part1 || true
+fi
+"""
+
+
+def _target(options: Options, node: Node, private_key: str) -> Target:
+    proxy: tuple[str, ...] = ()
+    if options.iap:
+        _, project, _, zone, _, name = node.via["path"].split("/")
+        proxy = ("gcloud", "compute", "start-iap-tunnel", name, "22", "--listen-on-stdin", "--verbosity=error")
+        proxy += (f"--project={project}", f"--zone={zone}")
+    return Target(
+        node.via["host"],
+        node.via["host_key"],
+        user=SSH_USER,
+        private_key=private_key,
+        proxy_command=proxy,
+        jump=parse_target(options.jump_host) if options.jump_host else None,
+        # Google hands a stopped VM's address to others, so a strange key there means only that ours is not.
+        late_host_key=True,
+    )
+
+
+def link(worker: WorkerBlueprint, node: Node) -> SshLink:
+    options = block(Options, worker.template.options, "gcp")
+    folders: dict[str, str] = {}
+    script = _GROW_ROOT
+    for index, (path, volume) in enumerate(sorted(worker.volumes.items()), start=1):
+        folders[path] = path if path.startswith("/") else f"/mnt/disks/{volume.name}"
+        script += mount_script(f"{_DEVICE}{index}", folders[path], read_only=volume.name in options.read_only_volumes)
+    machine = worker.offer.machine
+    return SshLink(
+        _target(options, node, worker.owner.keys.ssh_private_key),
+        prepare=script,
+        container=Container.of(worker, machine.get("image_id"), ["--privileged"] * ("tpu" in machine), sudo=True),
+        volumes=folders,
+    )

@@ -1,0 +1,166 @@
+"""REST calls to the Compute and TPU APIs, with Google's default credentials.
+
+The variables for a token and for other endpoints are those that pulumi-gcp reads, so both act as one.
+"""
+
+import contextlib
+import functools
+import os
+import threading
+import uuid
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import google.auth
+import google.auth.exceptions
+import requests
+from google.auth.transport.requests import AuthorizedSession
+from google.oauth2.credentials import Credentials
+from requests.adapters import HTTPAdapter
+from urllib3.util import Retry
+
+from ...model.faults import CloudError, Fault
+from .errors import LOG_IN, GoogleError, Json, http_error, operation_error
+
+_LONGEST_PAUSE = 2.0
+
+
+class Interrupted(CloudError):
+    def __init__(self) -> None:
+        super().__init__(Fault.UNAVAILABLE, "Interrupted while Google was still at work. Apply again to finish.")
+
+
+@functools.cache
+def _session(token: str | None) -> requests.Session:
+    try:
+        scopes = ["https://www.googleapis.com/auth/cloud-platform"]
+        credentials = Credentials(token) if token else google.auth.default(scopes)[0]
+    except google.auth.exceptions.DefaultCredentialsError:
+        raise CloudError(Fault.REFUSED, f"There are no usable credentials for Google Cloud. {LOG_IN}") from None
+    session = AuthorizedSession(credentials, refresh_status_codes=() if token else (401,))
+    # Writes can be repeated too, as each has a request id. 429 is not: from the TPU API it means quota.
+    retry = Retry(
+        total=3, backoff_factor=0.25, status_forcelist=(500, 502, 503, 504), allowed_methods=None, raise_on_status=False
+    )
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, HTTPAdapter(max_retries=retry, pool_maxsize=128))
+    return session
+
+
+def path_of(link: str) -> str:
+    """A resource's path from "projects/" on, whichever host and version its link has."""
+    return link[link.index("projects/") :]
+
+
+def last_part(link: str) -> str:
+    return link.rpartition("/")[2]
+
+
+@contextlib.contextmanager
+def ignoring(status: int) -> Generator[None]:
+    """404 for what may be gone already, 409 for what may be there already."""
+    try:
+        yield
+    except GoogleError as error:
+        if error.status != status:
+            raise
+
+
+class Api:
+    """Paths start with "projects/". Every failure is a CloudError."""
+
+    def __init__(self, endpoint: str) -> None:
+        self._endpoint = endpoint.rstrip("/")
+
+    def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
+        session = _session(os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"))
+        try:
+            response = session.request(method, f"{self._endpoint}/{path}", params=query, json=body, timeout=(10, 60))
+        except google.auth.exceptions.RefreshError as error:
+            fault = Fault.UNAVAILABLE if error.retryable else Fault.REFUSED
+            raise CloudError(fault, f"Google did not accept the credentials: {error.args[0]}. {LOG_IN}") from None
+        except (requests.RequestException, google.auth.exceptions.TransportError) as error:
+            message = f"{self._endpoint} did not answer ({type(error).__name__}). Check the network, and try again."
+            raise CloudError(Fault.UNAVAILABLE, message) from None
+        try:
+            reply = response.json()
+        except ValueError:
+            # Not Google's own answer, so even a 404 proves nothing.
+            message = f"{self._endpoint} answered {response.status_code}, and not in JSON. Try again."
+            raise CloudError(Fault.UNAVAILABLE, message) from None
+        if not response.ok:
+            raise http_error(response.status_code, reply.get("error", {}))
+        return reply
+
+    def find(self, path: str, body: Json | None = None, **query: Any) -> Json | None:
+        """None if there is no such thing. A few reads take a body, and are POSTs."""
+        with ignoring(404):
+            return self.call("GET" if body is None else "POST", path, body, **query)
+        return None
+
+    def pages(self, path: str, **query: Any) -> Iterator[Json]:
+        token = None
+        while True:
+            page = self.call("GET", path, pageToken=token, **query)
+            if missing := page.get("unreachables") or page.get("unreachable"):
+                raise CloudError(Fault.UNAVAILABLE, f"Google cannot list {', '.join(missing)} now. Try again later.")
+            yield page
+            if not (token := page.get("nextPageToken")):
+                return
+
+    def begin(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
+        """Starts a write that can safely be sent twice, and returns its operation."""
+        return self.call(method, path, body, requestId=str(uuid.uuid4()), **query)
+
+    def wait(self, operation: Json, interrupt: threading.Event | None = None) -> None:
+        pause, interrupt = 0.05, interrupt or threading.Event()
+        while not finished(operation):
+            if interrupt.wait(pause):
+                raise Interrupted
+            pause = min(pause * 1.5, _LONGEST_PAUSE)
+            operation = self._poll(operation_path(operation))
+        if "error" in operation:
+            raise operation_error(operation["error"], operation.get("httpErrorStatusCode", 400))
+
+    def _poll(self, path: str) -> Json:
+        try:
+            return self.call("GET", path)
+        except CloudError as error:
+            # It must not pass for the operation's own result: a 404 here does not mean that something is deleted.
+            raise CloudError(Fault.UNAVAILABLE, f"The outcome of {last_part(path)} is unknown: {error}") from None
+
+    def do(self, method: str, path: str, body: Json | None = None, **query: Any) -> None:
+        self.wait(self.begin(method, path, body, **query))
+
+    def delete(self, path: str, **query: Any) -> None:
+        """Returns when it is gone."""
+        with ignoring(404):
+            self.do("DELETE", path, **query)
+
+
+def finished(operation: Json) -> bool:
+    return operation.get("status") == "DONE" or operation.get("done", False)
+
+
+def operation_path(operation: Json) -> str:
+    return path_of(operation.get("selfLink") or operation["name"])
+
+
+def compute() -> Api:
+    return Api(os.environ.get("GOOGLE_COMPUTE_CUSTOM_ENDPOINT", "https://compute.googleapis.com/compute/v1/"))
+
+
+def tpu() -> Api:
+    # Only this version has flex-start.
+    return Api(os.environ.get("GOOGLE_TPU_V2_CUSTOM_ENDPOINT", "https://tpu.googleapis.com/v2alpha1/"))
+
+
+def named(collection: str, prefix: str) -> list[Json]:
+    """The Compute resources whose names start so. `collection` may be an aggregated one."""
+    found: list[Json] = []
+    for page in compute().pages(collection, filter=f'name eq "{prefix}.*"'):
+        items: Any = page.get("items", [])
+        if isinstance(items, dict):
+            items = [item for scope in items.values() for item in scope.get(last_part(collection), ())]
+        found += items
+    return found

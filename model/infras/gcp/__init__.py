@@ -1,0 +1,136 @@
+"""`infra: gcp[/REGION[/ZONE]]`: Compute Engine VMs, queued managed instance groups and TPU slices."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from ...blueprint import Offer, VolumeBlueprint, WorkerBlueprint
+from ...spec import Blocks, PoolSpec, VolumeSpec
+from ..base import Choice, Flaw, Rules, block
+from . import catalog, checks, offers
+from .names import REGION_PATTERN, label_flaws, region_of
+from .options import Options, Settings, VolumeOptions
+
+_MODELS = {"SPOT": ("spot",), "STANDARD": ("on-demand",)}
+
+
+def existing_disk_name(volume: VolumeBlueprint) -> str:
+    return block(VolumeOptions, volume.spec.options, "gcp").name or volume.name
+
+
+def _project_flaws(settings: Blocks) -> Iterator[Flaw]:
+    if not block(Settings, settings, "gcp").project:
+        yield Flaw(("infra",), 'GCP needs a project. Add "gcp: {project: ID}" at the top level.')
+
+
+def _written(pool: PoolSpec) -> set[str]:
+    return set(pool.volumes.values()) - set(block(Options, pool.options, "gcp").read_only_volumes)
+
+
+class GcpRules(Rules):
+    Options = Options
+    Settings = Settings
+    VolumeOptions = VolumeOptions
+
+    provisioning = frozenset({"on-demand", "spot", "flex-start"})
+    resource_keys = Rules.resource_keys | {
+        "accelerator_args",
+        "disk_size",
+        "disk_tier",
+        "image_id",
+        "instance_type",
+        "labels",
+        "ports",
+    }
+    # All of `resources` is in the offer, but for the disk's size, ports and labels, which change in place.
+    offer_fields = frozenset({"gcp.disk_type"})
+    in_place_fields = frozenset({"resources", "labels", "gcp.ssh_from", "gcp.provision_timeout"})
+
+    def canonical_place(self, within: str) -> str:
+        region, _, zone = within.lower().partition("/")
+        if not zone and re.fullmatch(REGION_PATTERN, region):
+            return region
+        region, zone = (region, zone) if zone else ("*", region)
+        if not re.fullmatch(rf"{REGION_PATTERN}-[a-z][a-z0-9]*", zone):
+            raise ValueError(f'"{within}" is no place on GCP. Write gcp/us-central1 or gcp/us-central1/us-central1-a.')
+        if region not in ("*", region_of(zone)):
+            raise ValueError(f"{zone} is not in {region}. Write gcp/{region_of(zone)}/{zone}.")
+        return f"{region_of(zone)}/{zone}"
+
+    def respell(self, pool: PoolSpec) -> PoolSpec:
+        options = dict(pool.options.get("gcp", {}))
+        ways = _MODELS.get(options.pop("provisioning_model", ""))
+        stated = "provisioning" in pool.model_fields_set
+        if ways is None or (stated and pool.provisioning != ways):
+            return pool
+        blocks = {infra: value for infra, value in (pool.options | {"gcp": options}).items() if value}
+        return pool.model_copy(update={"provisioning": ways, "options": blocks})
+
+    def check_pool(self, pool: PoolSpec, others: Mapping[str, PoolSpec]) -> Iterator[Flaw]:
+        # `respell` has removed it, unless the two disagree.
+        if block(Options, pool.options, "gcp").provisioning_model:
+            yield Flaw(("gcp", "provisioning_model"), 'this contradicts "provisioning". Keep one.')
+        for path, volume in pool.volumes.items():
+            for name, other in others.items():
+                if (
+                    other.workers.max
+                    and pool.workers.max
+                    and volume in other.volumes.values()
+                    and volume in _written(pool) | _written(other)
+                ):
+                    message = (
+                        f'pool "{name}" has this disk too, and a writer must have it alone. {checks.SHARE_INSTEAD}'
+                    )
+                    yield Flaw(("volumes", path), message)
+            if list(pool.volumes.values()).count(volume) > 1:
+                yield Flaw(("volumes", path), "a disk is mounted at one path. Remove the others.")
+
+    def check(self, choice: Choice) -> Iterator[Flaw]:
+        yield from _project_flaws(choice.settings)
+        yield from checks.choice_flaws(choice)
+
+    def offers(self, choice: Choice) -> Iterator[Offer]:
+        return offers.offers(choice)
+
+    def can_stop(self, offer: Offer) -> bool:
+        if "tpu" in offer.machine:
+            return offer.provisioning == "on-demand" and offer.shape.nodes == 1 and not offer.machine.get("queued")
+        return offer.provisioning != "flex-start"
+
+    def warnings(self, before: WorkerBlueprint | None, after: WorkerBlueprint | None) -> Iterator[str]:
+        if before is None or not (before.offer.provisioning == "flex-start" or before.offer.machine.get("queued")):
+            return
+        if after is None or after.incarnation != before.incarnation:
+            yield (
+                f"{before.key} gives up the capacity that Google has granted it, or its place in the queue. "
+                "Getting it again can take hours."
+            )
+
+    def check_change(self, before: WorkerBlueprint, after: WorkerBlueprint) -> Iterator[str]:
+        if before.incarnation == after.incarnation and after.offer.place.infra == "gcp":
+            old, new = offers.boot_disk_gb(before), offers.boot_disk_gb(after)
+            if new < old:
+                yield (
+                    f"{before.key} has a disk of {old}GB, and a disk cannot shrink to {new}GB. "
+                    f'Keep its size, or give up what is on it with "apply --replace {before.key}".'
+                )
+
+    def check_volume(self, volume: VolumeSpec, settings: Blocks) -> Iterator[Flaw]:
+        yield from _project_flaws(settings)
+        if volume.infra.zone is None:
+            example = catalog.zones(volume.infra.region or "us-central1")[0]
+            yield Flaw(("infra",), f"a disk lies in one zone. Write one such as gcp/{region_of(example)}/{example}.")
+        if not volume.use_existing:
+            if volume.size is None or not 10 <= catalog.whole_gb(volume.size) <= 65536:
+                yield Flaw(("size",), 'a disk needs a size from 10GB to 64TB. Write one, or "use_existing: true".')
+            if block(VolumeOptions, volume.options, "gcp").name:
+                yield Flaw(("gcp", "name"), 'this names a disk to adopt. Add "use_existing: true", or remove it.')
+        for key, message in label_flaws(volume.labels):
+            yield Flaw(("labels", key), message)
+
+    def volume_price(self, volume: VolumeBlueprint) -> float | None:
+        spec = volume.spec
+        rate = catalog.disk_price(block(VolumeOptions, spec.options, "gcp").disk_type, spec.infra.region or "")
+        return round(rate * catalog.whole_gb(spec.size), 2) if rate and spec.size and not spec.use_existing else None
+
+
+RULES = GcpRules()
