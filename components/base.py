@@ -6,7 +6,7 @@ thing's resources by name, so every resource under a component NAME is named `NA
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import pulumi
 
@@ -36,9 +36,6 @@ class InfraComponents(ABC):
     What workers share, such as a provider or a network, is declared once, on first need, with no parent, and is
     named `support.INFRA` or `support.INFRA/something`. It goes when the last worker that needs it does.
     """
-
-    # Pulumi plugins that must be installed, by name, with the Python package that pins their version.
-    plugins: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, owner: Owner) -> None:
         self.owner = owner

@@ -122,6 +122,9 @@ class Site:
     prefer_image_python: bool = False
     # Whether to ask nvidia-smi for the GPUs that the spec claims, where no cloud vouches for them.
     check_gpus: bool = False
+    # What the node has, for an offer that does not say, where the machine's own figures would be its host's.
+    cpus: float | None = None
+    memory: int | None = None
 
 
 class Reader(Protocol):

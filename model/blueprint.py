@@ -70,13 +70,15 @@ class Keys(Model):
     ssh_public_key: str
 
     @classmethod
-    def generate(cls) -> Self:
+    def generate(cls, root: str | None = None) -> Self:
+        """New keys, or the keys that follow from a secret that the caller keeps."""
         from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
         from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
-        key = Ed25519PrivateKey.generate()
+        root = root or secrets.token_hex(32)
+        key = Ed25519PrivateKey.from_private_bytes(hmac.digest(root.encode(), b"ssh", hashlib.sha256))
         return cls(
-            root=secrets.token_hex(32),
+            root=root,
             ssh_private_key=key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode(),
             ssh_public_key=key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH).decode(),
         )
@@ -84,6 +86,9 @@ class Keys(Model):
     def derive(self, purpose: str) -> bytes:
         """32 secret bytes that are the same wherever the state is read."""
         return hmac.digest(self.root.encode(), purpose.encode(), hashlib.sha256)
+
+    def mark(self, scope: str = "") -> str:
+        return "p" + self.derive(f"mark/{scope}").hex()[:11]
 
     def __repr__(self) -> str:
         return "Keys(...)"

@@ -17,6 +17,8 @@ from .errors import InvalidFile, PoolformError, Problem
 SPEC_NAMES = ("poolform.yaml", "poolform.yml")
 NAME_RULE = 'up to 63 letters, digits, "-" or "_", starting with a letter or digit'
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+# The pool that is made for one task of one job.
+OWN_POOL_PATTERN = r"job-\d+(t\d+)?"
 
 
 def home() -> Path:
@@ -48,6 +50,15 @@ class Project:
     def folder(self) -> Path:
         """What this machine keeps for the stack: its job store, logs and uploads."""
         return home() / "stacks" / self.name / self.stack
+
+    @property
+    def uploads(self) -> Path:
+        return self.folder / "uploads"
+
+    @property
+    def setup_logs(self) -> Path:
+        """A folder for each worker, with a file for each node, named by its rank."""
+        return self.folder / "setup-logs"
 
     def __str__(self) -> str:
         return f"{self.name}/{self.stack}"
@@ -96,7 +107,16 @@ def read_project(document: Document, stack: str, environ: Mapping[str, str]) -> 
 
 
 def load_project(path: Path, stack: str) -> Project:
+    """Raises InvalidFile only if it cannot tell which stack is meant."""
     document = spec_document(path, stack)
+    elsewhere = [p for p in document.problems if not re.search(r'"(name|backend|store)"|^stacks', p.message)]
     project = read_project(document, stack, os.environ)
-    document.raise_problems()
+    if len(document.problems) > len(elsewhere):
+        document.raise_problems()
     return project
+
+
+def default_pool(path: Path, stack: str) -> str | None:
+    document = spec_document(path, stack)
+    name = interpolate(document, document.value.get("default_pool"), ("default_pool",), os.environ)
+    return str(name) if name else None

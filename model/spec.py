@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
 from .fields import Dollars, Duration, EnvName, Model, Name, Several, Size, Text, one_of
-from .place import PlaceField
+from .place import Place, PlaceField
 from .resources import ResourceChoices
 
 MAX_WORKERS = 10_000
@@ -65,9 +65,12 @@ class Template(Model):
     options: Blocks = {}
 
     @property
+    def places(self) -> list[Place]:
+        return [*self.infra, *(entry.infra for entry in self.resources.alternatives() if entry.infra)]
+
+    @property
     def infras(self) -> list[str]:
-        places = [*self.infra, *(entry.infra for entry in self.resources.alternatives() if entry.infra)]
-        return list(dict.fromkeys(place.infra for place in places))
+        return list(dict.fromkeys(place.infra for place in self.places))
 
 
 class Scale(Model):

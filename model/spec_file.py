@@ -11,7 +11,7 @@ from .document import Document, KeyPath, interpolate
 from .errors import suggest
 from .fields import Model
 from .infras.base import Rules
-from .project import NAME_PATTERN, NAME_RULE, read_project, spec_document
+from .project import NAME_PATTERN, NAME_RULE, OWN_POOL_PATTERN, read_project, spec_document
 from .spec import Blocks, PoolSpec, Spec, VolumeSpec
 from .validation import validate
 
@@ -50,6 +50,8 @@ def _named(document: Document, raw: dict[str, Any], key: str) -> dict[str, Any]:
     for name in entries:
         if not re.fullmatch(NAME_PATTERN, name):
             document.report((key, name), f'"{name}" cannot be a name. Use {NAME_RULE}.')
+        elif key == "pools" and re.fullmatch(OWN_POOL_PATTERN, name):
+            document.report((key, name), "names of this form are kept for jobs' own workers. Choose another.")
         elif seen.setdefault(name.lower(), name) != name:
             document.report((key, name), f'only its case sets this name apart from "{seen[name.lower()]}". Rename it.')
     return entries

@@ -21,6 +21,9 @@ class Receipt(Resource):
 
 
 class Intent(Receipt):
+    def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
+        return Difference(update=super().diff(existing, old, new).update - {"basedOn"})
+
     def check(self, old: Properties, new: Properties) -> None:
         # The engine holds the stack's lock while it asks, which makes this a compare-and-swap.
         if old.get("version") not in (new.get("basedOn"), new["version"]):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from . import processes
-from .environment import QUIET_RAY
+from .environment import QUIET_RAY, job_variables
 from .files import Blobs, remove_tree
 from .keeper import Orders
 from .layout import SETUP, Launch, NodeFolder, RankState, read_json, write_json
@@ -148,9 +148,14 @@ class Agent:
     def start(self, request: Request, rank: int, master_port: int) -> None:
         folder = self._node.attempt(request["id"]).path
         home = folder / "home" if request["private"] else self._home
-        shared = self._launch["envs"] | {"MASTER_PORT": str(master_port)} | request["env"]
+        python = job_variables(
+            self._base_env | self._launch["envs"], self._node.environment, self._launch["prefer_image_python"]
+        )
+        shared = {"MASTER_PORT": str(master_port)} | request["env"]
         own = {"HOME": str(home), processes.MARK: str(folder)}
-        env = self._python_env() | self._ray_env(request, shared) | shared | request["ranks"][rank]["env"]
+        env = python | self._ray_env(request, shared) | shared | request["ranks"][rank]["env"]
+        # For a shell that wants to see what the job sees.
+        write_json(folder / "orders.json", {"cwd": str(home / "sky_workdir"), "env": env | {"HOME": str(home)}})
         orders: Orders = {
             "setup": request["setup"],
             "run": request["run"],
@@ -161,12 +166,6 @@ class Agent:
             "linger": request["id"] == SETUP,
         }
         self._tell_daemon({"start": request["id"], "orders": orders})
-
-    def _python_env(self) -> dict[str, str]:
-        env = self._base_env | {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "UV_SYSTEM_CERTS": "1"}
-        if self._launch["prefer_image_python"]:
-            return env | {"PATH": f"{env['PATH']}:{self._node.environment}/bin"}
-        return env | {"PATH": f"{self._node.environment}/bin:{env['PATH']}", "VIRTUAL_ENV": str(self._node.environment)}
 
     def _ray_env(self, request: Request, shared: dict[str, str]) -> dict[str, str]:
         env = QUIET_RAY | {"RAY_TMPDIR": f"{self._info['short']}/attempts/{request['id']}"}

@@ -60,7 +60,7 @@ def boot(root: Path, inherit_environment: bool = False) -> int:
             started = subprocess.check_output(
                 [sys.executable, "-P", "-m", f"{__package__}.daemon", str(root), str(lock.fileno())],
                 cwd=root,
-                env=_daemon_environment(root, inherit_environment),
+                env=daemon_environment(root, inherit_environment),
                 stdin=subprocess.DEVNULL,
                 stderr=log,
                 pass_fds=[lock.fileno()],
@@ -70,7 +70,7 @@ def boot(root: Path, inherit_environment: bool = False) -> int:
         return int(started)
 
 
-def _daemon_environment(root: Path, inherit: bool) -> dict[str, str]:
+def daemon_environment(root: Path, inherit: bool) -> dict[str, str]:
     base = {"PATH": _SYSTEM_PATH, "LANG": "C.UTF-8"}
     with contextlib.suppress(KeyError):
         base |= dict.fromkeys(("USER", "LOGNAME"), pwd.getpwuid(os.getuid()).pw_name)

@@ -21,6 +21,14 @@ def quieten_ray(home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
+def job_variables(base: dict[str, str], folder: Path, prefer_image_python: bool) -> dict[str, str]:
+    """`base`, with the environment in `folder` on the path."""
+    env = {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "UV_SYSTEM_CERTS": "1"} | base
+    if prefer_image_python:
+        return env | {"PATH": f"{env['PATH']}:{folder}/bin"}
+    return env | {"PATH": f"{folder}/bin:{env['PATH']}", "VIRTUAL_ENV": str(folder)}
+
+
 def build(folder: Path) -> None:
     """Takes milliseconds and needs no network. What the user has installed is kept."""
     stamp = folder / "built-from"

@@ -12,6 +12,7 @@ _PRECEDENCE: tuple[Outcome, ...] = ("lost", "expired", "timeout", "failed_setup"
 class Report(TypedDict):
     id: str
     tag: str
+    nodes: list[int]
     phase: Literal["starting", "running", "ended"]
     outcome: Outcome | None
     code: int | None
@@ -24,17 +25,19 @@ class Report(TypedDict):
 def report(id: str, ranks: Sequence[RankState | None], now: float) -> Report:
     """A rank of None is on a node that does not answer, so the attempt cannot be called over."""
     known = [rank for rank in ranks if rank]
+    phases = {rank["phase"] for rank in known}
     result: Report = {
         "id": id,
         "tag": next((rank["tag"] for rank in known if "tag" in rank), ""),
-        "phase": "running" if any(rank["phase"] == "run" for rank in known) else "starting",
+        "nodes": next((rank["nodes"] for rank in known if rank["nodes"]), []),
+        "phase": "running" if "run" in phases and "prepared" not in phases else "starting",
         "outcome": None,
         "code": None,
         "detail": "",
         "ended_ago": 0,
         "log_sizes": [rank.get("log_size", 0) if rank else 0 for rank in ranks],
     }
-    if len(known) < len(ranks) or any(rank["phase"] != "ended" for rank in known):
+    if len(known) < len(ranks) or phases != {"ended"}:
         return result
     cause = min(known, key=lambda rank: (_PRECEDENCE.index(rank.get("outcome", "lost")), rank.get("ended_at", 0)))
     outcome = cause.get("outcome", "lost")

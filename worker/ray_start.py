@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .environment import QUIET_RAY
+from .environment import QUIET_RAY, job_variables
 from .layout import Launch, NodeFolder, read_json
 
 _LEAST_OBJECT_STORE = 80_000_000
@@ -57,24 +57,28 @@ def rank_resource(rank: int) -> str:
 
 
 def _ray_environment(node: NodeFolder, launch: Launch) -> dict[str, str]:
-    image_first = launch["prefer_image_python"]
-    return QUIET_RAY | {
-        "POOLFORM_BASE_ENVIRONMENT": json.dumps({k: v for k, v in os.environ.items() if k != "PYTHONUSERBASE"}),
-        "HOME": str(node.home(launch)),
-        # For the tasks of jobs, which run whatever `python` is.
-        "PATH": ":".join([f"{node.environment}/bin", os.environ["PATH"]][:: -1 if image_first else 1]),
-        "CUDA_VISIBLE_DEVICES": ",".join(launch["gpus"]),
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN_PATH": str(node.token),
-        # Otherwise Ray swaps 127.0.0.1 for a routable address, which it learns by aiming a socket at the internet.
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        # A hungry job must not get the agent killed.
-        "RAY_memory_monitor_refresh_ms": "0",
-        "RAY_enable_worker_prestart": "0",
-        "RAY_prestart_worker_first_driver": "0",
-        "RAY_enable_metrics_collection": "0",
-        "RAY_task_events_report_interval_ms": "0",
-    }
+    base = {key: value for key, value in os.environ.items() if key != "PYTHONUSERBASE"}
+    # The tasks of jobs inherit this, and run whatever `python` is on its path.
+    for_tasks = job_variables(base | launch["envs"], node.environment, launch["prefer_image_python"])
+    return (
+        for_tasks
+        | QUIET_RAY
+        | {
+            "POOLFORM_BASE_ENVIRONMENT": json.dumps(base),
+            "HOME": str(node.home(launch)),
+            "CUDA_VISIBLE_DEVICES": ",".join(launch["gpus"]),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN_PATH": str(node.token),
+            # Otherwise Ray swaps 127.0.0.1 for a routable address, which it learns by aiming a socket at the internet.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # A hungry job must not get the agent killed.
+            "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            "RAY_enable_metrics_collection": "0",
+            "RAY_task_events_report_interval_ms": "0",
+        }
+    )
 
 
 def _start_ray(launch: Launch, arguments: list[str]) -> None:

@@ -66,7 +66,7 @@ class Runner:
         self._reading = [asyncio.Lock() for _ in agents]
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._leader: Channel | None = None
-        self._told: dict[str, Any] = {}
+        self._told: object = None
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -139,14 +139,13 @@ class Runner:
     async def _tell_leader(self) -> None:
         if not self._leader:
             return
-        reports = {id: self._report(id, nodes) for id, nodes in self._nodes().items() if id != SETUP}
-        essence: dict[str, Any] = {id: (r["phase"], r["log_sizes"]) for id, r in reports.items()}
-        essence[SETUP] = self._fit_for_jobs()
-        news = [report for id, report in reports.items() if self._told.get(id) != essence[id]]
-        told, self._told = self._told, essence
-        if news or told.get(SETUP) != essence[SETUP]:
+        reports = [self._report(id, nodes) for id, nodes in self._nodes().items() if id != SETUP]
+        fit = self._fit_for_jobs()
+        essence = fit, {report["id"]: (report["phase"], report["log_sizes"]) for report in reports}
+        if essence != self._told:
+            self._told = essence
             with contextlib.suppress(ConnectionError):
-                await self._leader.send({"reports": news, "fit": essence[SETUP]})
+                await self._leader.send({"reports": reports, "fit": fit})
 
     def _fit_for_jobs(self) -> bool:
         return all(states and states.get(SETUP, {}).get("outcome") == "succeeded" for states in self._states)
@@ -165,6 +164,7 @@ class Runner:
     async def _answer(self, channel: Channel, message: dict[str, Any]) -> None:
         for_anyone: dict[str, Callable[..., Awaitable[Any]]] = {
             "hello": self.hello,
+            "ping": lambda: asyncio.sleep(0),
             "put": self.put,
             "set_up": self.set_up,
             "read_log": self.read_log,
@@ -196,7 +196,7 @@ class Runner:
             raise Refusal("a newer scheduler leads this worker")
         if epoch > latest:
             write_json(self._node.epoch, epoch)
-        self._leader, self._told = channel, {}
+        self._leader, self._told = channel, None
         self._changed.set()
 
     async def put(self, name: str, data: bytes) -> None:

@@ -61,6 +61,8 @@ class Rules(ABC):
     offer_fields: ClassVar[frozenset[str]] = frozenset()
     # Fields that change on the same machine. Any other replaces it, bar setup, envs, secrets and files.
     in_place_fields: ClassVar[frozenset[str]] = frozenset()
+    # Keys of the top-level block that may change while the stack has workers or volumes on the infra.
+    changeable_settings: ClassVar[frozenset[str]] = frozenset()
     # Whether jobs can write outside the worker's home, so that mounts may have absolute paths.
     absolute_mounts: ClassVar[bool] = True
 

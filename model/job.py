@@ -1,0 +1,78 @@
+"""A task of a job file, in SkyPilot's format. `job_file` reads them."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from .fields import Duration, EnvName, Model, Several, Text, one_of
+from .resources import ResourceChoices
+from .spec import Mounts
+
+PRIORITIES = range(-1000, 1001)
+
+
+def check_priority(priority: int) -> int:
+    if priority not in PRIORITIES:
+        raise ValueError(f"{priority} is out of range. A priority is from -1000 to 1000, and larger goes first.")
+    return priority
+
+
+def _job_name(name: str) -> str:
+    if not name.isprintable() or not 0 < len(name) <= 200:
+        raise ValueError("a name is 1 to 200 printable characters.")
+    return name
+
+
+class Recovery(Model):
+    strategy: Annotated[str, one_of("FAILOVER", "EAGER_NEXT_REGION")] | None = Field(
+        default=None, description="Either way, a lost worker is replaced in the same place first, and then elsewhere."
+    )
+    max_restarts_on_errors: int = Field(default=0, ge=0, description="How often to run again after a non-zero exit.")
+    recover_on_exit_codes: Several[Annotated[int, Field(ge=1, le=255)]] = Field(
+        default=(), description="Exit codes after which it always runs again."
+    )
+
+
+def _recovery(value: object) -> object:
+    return {"strategy": None if value.lower() == "none" else value} if isinstance(value, str) else value
+
+
+class TaskResources(ResourceChoices):
+    priority: Annotated[int, AfterValidator(check_priority)] = Field(
+        default=0, description="-1000 to 1000. Larger goes first."
+    )
+    job_recovery: Annotated[Recovery, BeforeValidator(_recovery, json_schema_input_type=str | Recovery)] = Field(
+        default=Recovery(), description="When to run again after a failure."
+    )
+
+
+def _secret_names(value: object) -> object:
+    return {re.sub("^secrets:", "", str(name)): None for name in value} if isinstance(value, list) else value
+
+
+class Task(Model):
+    name: Annotated[Text, AfterValidator(_job_name)] | None = Field(default=None, description="A label for the job.")
+    pool: str | None = Field(default=None, description="The pool to run on.")
+    resources: TaskResources = Field(default=TaskResources(), description="The least that each node must give it.")
+    num_nodes: int = Field(default=1, ge=1, le=1024, description="How many nodes run it together.")
+    workdir: str | None = Field(default=None, description="A folder, from the shell's folder, to upload and run in.")
+    file_mounts: Mounts = Field(default={}, description="Path on the node, to a file or folder to copy there.")
+    envs: dict[EnvName, Text | None] = Field(default={}, description="Variables. A null must be filled by --env.")
+    secrets: Annotated[dict[EnvName, Text | None], BeforeValidator(_secret_names)] = Field(
+        default={}, description="Variables that are kept encrypted. A null must be filled by --secret.", repr=False
+    )
+    setup: str = Field(default="", description="A bash script that runs on each node before every attempt.")
+    run: str = Field(default="", description="A bash script that runs on each node.")
+    timeout: Annotated[Duration, Field(gt=0)] | None = Field(default=None, description="The limit of each attempt.")
+    on_event: str = Field(default="", description="A script that the scheduler runs at each change of status.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _respell(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or "event_callback" not in data:
+            return data
+        if data.get("on_event") and data["event_callback"]:
+            raise ValueError('"event_callback" and "on_event" are the same key. Keep one.')
+        rest = {key: value for key, value in data.items() if key != "event_callback"}
+        return rest | {"on_event": data.get("on_event") or data["event_callback"]}

@@ -1,0 +1,187 @@
+"""Reads a job file and lays the caller's flags over it."""
+
+import io
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .document import Document, read_bytes, read_documents
+from .errors import InvalidFile, PoolformError, Problem
+from .job import Task
+from .validation import validate
+
+_PLACEMENT = ("infra", "cloud", "region", "zone")
+_NOT_HONOURED = {
+    "service": "poolform runs jobs, and does not serve models. Remove this block to run the script as a job.",
+    "volumes": 'mount volumes in the pool\'s "volumes" in poolform.yaml, and remove this block.',
+    "config": "put these settings in the pool's block for its infra in poolform.yaml, and remove this one.",
+}
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """Each beats what the file says, in every task. Values are spelt as in a job file."""
+
+    name: str | None = None
+    pool: str | None = None
+    infra: str | None = None
+    priority: int | None = None
+    cpus: str | float | None = None
+    memory: str | float | None = None
+    gpus: str | float | None = None
+    num_nodes: int | None = None
+    workdir: str | None = None
+    timeout: str | float | None = None
+    max_restarts: int | None = None
+    run: str | None = None
+    envs: Mapping[str, str] = field(default_factory=dict[str, str])
+    secrets: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
+
+
+@dataclass(frozen=True)
+class JobFile:
+    name: str | None
+    tasks: list[Task]
+
+
+def load_job(path: Path | None, overrides: Overrides | None = None) -> JobFile:
+    """Without overrides it only checks the file: variables may be unfilled, and local files may be missing."""
+    documents = read_documents(path) if path else [Document("the command line", {})]
+    if not documents:
+        raise InvalidFile([Problem(str(path), 1, 'the file is empty. A job needs at least "run".')])
+    name, header = None, None
+    if len(documents) > 1 and isinstance(first := documents[0].value, dict) and first.keys() <= _HEADER_KEYS:
+        header, *documents = documents
+        name = _read_header(header)
+    flags = Document("the command line", None)
+    if overrides and path:
+        # Checked alone first, so that a bad flag is not blamed on a line of the file.
+        validate(flags, Task, _overridden({}, overrides), ())
+        flags.raise_problems()
+    tasks = [_read_task(document, overrides) for document in documents]
+    if problems := [problem for document in (header, *documents) if document for problem in document.problems]:
+        raise InvalidFile(problems)
+    sound = [task for task in tasks if task]
+    return JobFile((overrides and overrides.name) or name or sound[0].name or (path.stem if path else None), sound)
+
+
+_HEADER_KEYS = {"name", "execution", "primary_tasks", "termination_delay", "inter_connection"}
+
+
+def _read_header(header: Document) -> str | None:
+    if str(header.value.get("execution") or "serial").lower() != "serial" or header.value.keys() - {
+        "name",
+        "execution",
+    }:
+        header.report(("execution",), "tasks run one after another. Submit each task of a job group as its own job.")
+    task = validate(header, Task, {"name": header.value.get("name")}, ())
+    return task.name if task else None
+
+
+def _read_task(document: Document, overrides: Overrides | None) -> Task | None:
+    raw = document.value
+    if isinstance(raw, dict):
+        raw = dict(raw)
+        for key in raw.keys() & _NOT_HONOURED.keys():
+            if raw.pop(key) is not None:
+                document.report((key,), _NOT_HONOURED[key])
+        if isinstance(raw.get("pool"), dict):
+            document.report(("pool",), 'this describes a pool. Put it under "pools" in poolform.yaml.')
+            return None
+        raw = _overridden(raw, overrides) if overrides else raw
+    task = validate(document, Task, raw, ())
+    if task and not (task.run.strip() or task.setup.strip()):
+        document.report((), 'there is nothing to run. Give a "run" script, or a command after "--".')
+    if task and overrides:
+        _check_complete(document, task)
+    return task
+
+
+def _overridden(raw: dict[str, Any], given: Overrides) -> dict[str, Any]:
+    def over(base: object, **values: object) -> Any:
+        values = {key: value for key, value in values.items() if value is not None}
+        return {**(base or {}), **values} if isinstance(base, dict | None) else base
+
+    resources = over(raw.get("resources"))
+    if isinstance(resources, dict):
+        replaced = [*(_PLACEMENT if given.pool or given.infra else ())]
+        replaced += ("accelerators", "gpus") if given.gpus is not None else ()
+        replaced += [key for key in ("cpus", "memory") if getattr(given, key) is not None]
+        resources = _without(resources, replaced)
+        sizes = {"cpus": given.cpus, "memory": given.memory, "accelerators": given.gpus}
+        resources = over(resources, infra=given.infra, priority=given.priority, **sizes)
+        if given.max_restarts is not None:
+            recovery = resources.get("job_recovery")
+            recovery = recovery if isinstance(recovery, dict) else None
+            resources["job_recovery"] = over(recovery, max_restarts_on_errors=given.max_restarts)
+    secrets = raw.get("secrets")
+    if isinstance(secrets, list):
+        secrets = {str(name).removeprefix("secrets:"): None for name in secrets}
+    result = over(raw, pool=given.pool, num_nodes=given.num_nodes, workdir=given.workdir, timeout=given.timeout)
+    result = over(result, run=given.run, name=None if raw.get("name") else given.name) | {"resources": resources}
+    # A name that the file calls a secret stays one, however it is filled in.
+    hidden = {key: value for key, value in given.envs.items() if isinstance(secrets, dict) and key in secrets}
+    envs = over(raw.get("envs"))
+    result["envs"] = _without(envs | dict(given.envs), [*given.secrets, *hidden]) if isinstance(envs, dict) else envs
+    result["secrets"] = {**(secrets or {}), **hidden, **given.secrets} if isinstance(secrets, dict | None) else secrets
+    return _without(result, ["pool"]) if given.infra else result
+
+
+def _without(mapping: dict[str, Any], keys: list[str]) -> dict[str, Any]:
+    """Also without them in the entries of `any_of` and `ordered`."""
+    return {
+        key: [_without(entry, keys) if isinstance(entry, dict) else entry for entry in value]
+        if key in ("any_of", "ordered") and isinstance(value, list)
+        else value
+        for key, value in mapping.items()
+        if key not in keys
+    }
+
+
+def _check_complete(document: Document, task: Task) -> None:
+    for key, flag, values in (("envs", "--env", task.envs), ("secrets", "--secret", task.secrets)):
+        for name, value in values.items():
+            if value is None:
+                document.report((key, name), f"has no value. Export it and pass {flag} {name}.")
+    if task.workdir and not Path(task.workdir).expanduser().is_dir():
+        document.report(("workdir",), f'there is no folder "{task.workdir}". Paths start from the shell\'s folder.')
+    for target, source in task.file_mounts.items():
+        if not Path(source).expanduser().exists():
+            document.report(
+                ("file_mounts", target), f'"{source}" does not exist. Paths start from the shell\'s folder.'
+            )
+
+
+def read_assignments(flag: str, assignments: list[str]) -> dict[str, str]:
+    """`NAME=VALUE`, or `NAME` for the caller's own value."""
+    values: dict[str, str] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals and name not in os.environ:
+            raise PoolformError(f"{flag} {name}: that variable is not set. Export it first.")
+        values[name] = value if equals else os.environ[name]
+    return values
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream
+
+    try:
+        text = read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidFile([Problem(str(path), 0, "is not UTF-8 text. Save it as UTF-8.")]) from None
+    values: dict[str, str] = {}
+    problems: list[Problem] = []
+    for binding in parse_stream(io.StringIO(text, newline=None)):
+        blank_lines = binding.original.string[: -len(binding.original.string.lstrip()) or None].count("\n")
+        line, name = binding.original.line + blank_lines, binding.key
+        if binding.error or (name and (binding.value is None or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))):
+            problems.append(Problem(str(path), line, "expected NAME=VALUE. Check its quotes, or start it with #."))
+        elif name and values.setdefault(name, binding.value or "") != binding.value:
+            problems.append(Problem(str(path), line, f"{name} was given another value above. Keep one."))
+    if problems:
+        raise InvalidFile(problems)
+    return values

@@ -1,0 +1,55 @@
+"""JSON Schemas of the spec and the job file, for editors."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema, models_json_schema
+
+from . import infras
+from .fields import Model
+from .job import Task
+from .spec import Spec
+
+_VARIABLE = {"type": "string", "pattern": r"\$\{"}
+
+
+def _loosened(schema: Any) -> Any:
+    """`${VAR}` may stand for a number or a boolean."""
+    if isinstance(schema, list):
+        return [_loosened(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if schema.get("type") in ("integer", "number", "boolean"):
+        described = {key: schema[key] for key in ("description", "default") if key in schema}
+        return described | {"anyOf": [schema, _VARIABLE]}
+    return {key: _loosened(value) for key, value in schema.items()}
+
+
+def _with_gpus(definitions: dict[str, Any]) -> None:
+    for definition in definitions.values():
+        if "accelerators" in (properties := definition.get("properties", {})):
+            properties["gpus"] = properties["accelerators"]
+
+
+def spec_schema() -> dict[str, Any]:
+    blocks: dict[str, dict[str, type[Model]]] = {"Spec": {}, "PoolSpec": {}, "VolumeSpec": {}}
+    for name in infras.names():
+        rules = infras.rules(name)
+        blocks["Spec"][name], blocks["PoolSpec"][name] = rules.Settings, rules.Options
+        blocks["VolumeSpec"][name] = rules.VolumeOptions
+    models = dict.fromkeys([Spec, *(model for group in blocks.values() for model in group.values())])
+    references, whole = models_json_schema([(model, "validation") for model in models])
+    definitions = whole["$defs"]
+    for owner, group in blocks.items():
+        properties = definitions[owner]["properties"]
+        del properties["options"]
+        properties |= {name: references[model, "validation"] for name, model in group.items() if model.model_fields}
+    _with_gpus(definitions)
+    top = definitions.pop("Spec") | {"title": "poolform.yaml", "$defs": definitions}
+    return {"$schema": GenerateJsonSchema.schema_dialect} | _loosened(top)
+
+
+def job_schema() -> dict[str, Any]:
+    schema = Task.model_json_schema()
+    schema["properties"]["event_callback"] = schema["properties"]["on_event"]
+    _with_gpus(schema["$defs"])
+    return {"$schema": GenerateJsonSchema.schema_dialect} | schema | {"title": "A poolform job file"}

@@ -1,0 +1,185 @@
+"""Drives the Pulumi engine through the Automation API, with one spawn for each operation and our plugin attached."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pulumi import automation
+from pulumi.automation import _stack, errors
+from semver import VersionInfo
+
+from ..model.errors import PoolformError
+from ..model.faults import CloudError
+from ..provider import server
+from .backend import Backend, Superseded
+from .binary import engine
+from .intent import Desire
+from .plan import ACTIONS, Preview, Step
+from .program import declare
+from .state import INTENT, RECEIPT_TYPE, State, key_of
+
+
+class Command(automation.PulumiCommand):
+    """Runs the engine in a session of its own, so that it gets one interrupt for each that is meant for it."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        binary = engine()
+        self.command, self.version = binary.path, VersionInfo(*binary.version)
+        self._environment = environment
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def run(
+        self, args: list[str], cwd: str, additional_env: Mapping[str, str], on_output: Any = None, on_error: Any = None
+    ) -> automation.CommandResult:
+        # Files, not pipes: the engine must be able to finish its steps if this process is killed.
+        out, err = Path(cwd, "stdout"), Path(cwd, "stderr")
+        with out.open("wb") as stdout, err.open("wb") as stderr:
+            self._process = subprocess.Popen(
+                [self.command, "--non-interactive", *args],
+                cwd=cwd,
+                env={**self._environment, **additional_env},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        try:
+            code = self._process.wait()
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+        result = automation.CommandResult(out.read_text(), err.read_text(), code)
+        if code:
+            _end_event_log(args)
+            raise errors.create_command_error(result)
+        return result
+
+    def interrupt(self) -> None:
+        if self._process:
+            self._process.send_signal(signal.SIGINT)
+
+
+def _end_event_log(args: list[str]) -> None:
+    """An engine that fails early leaves out the last event, for which the SDK would wait five seconds."""
+    if "--event-log" in args and os.path.isfile(path := args[args.index("--event-log") + 1]):
+        with open(path, "a") as log:
+            log.write('{"sequence": 0, "timestamp": 0, "cancelEvent": {}}\n')
+
+
+class _Workspace(automation.LocalWorkspace):
+    def select_stack(self, stack_name: str) -> None:
+        """Every command names its stack."""
+
+
+class _Stack(automation.Stack):
+    """After each operation the SDK spawns the engine again for outputs and history, which are of no use here."""
+
+    def outputs(self) -> automation.OutputMap:
+        return {}
+
+    def info(self, show_secrets: bool = True) -> Any:
+        return True
+
+
+class Run:
+    def __init__(self, stack: _Stack, command: Command) -> None:
+        self.stack, self.command = stack, command
+        self.preview = Preview()
+        # The first error of each worker, volume or support. The key "" is the run as a whole.
+        self.errors: dict[str, str] = {}
+
+    def hear(self, event: automation.EngineEvent) -> None:
+        if (diagnostic := event.diagnostic_event) and diagnostic.severity == "error":
+            key = "" if "pulumi:pulumi:Stack::" in (diagnostic.urn or "") else key_of(diagnostic.urn or "")
+            self.errors.setdefault(key, _uncoloured(diagnostic.message))
+        elif event.res_outputs_event and (step := event.res_outputs_event.metadata).op.value == "refresh":
+            self._refreshed(step)
+        elif event.resource_pre_event:
+            step = event.resource_pre_event.metadata
+            if _is_real(step) and step.op.value in ACTIONS:
+                name, inputs = step.urn.rpartition("::")[2], tuple(step.diffs or step.keys or ())
+                self.preview.steps.append(Step(key_of(name), name, step.op.value, inputs))
+
+    def _refreshed(self, step: automation.StepEventMetadata) -> None:
+        if not _is_real(step):
+            return
+        key = key_of(step.urn)
+        outputs = (step.new.outputs or {}) if step.new else {"drift": "it no longer exists"}
+        if "drift" in outputs:
+            self.preview.drift.setdefault(key, outputs["drift"])
+        elif step.old and step.new and (step.old.outputs != outputs or step.old.inputs != step.new.inputs):
+            self.preview.moved.add(key)
+        if "warning" in outputs:
+            self.preview.warnings.append(f"{key.removeprefix('volume.')}: {outputs['warning']}")
+
+
+def _is_real(step: automation.StepEventMetadata) -> bool:
+    state = step.new or step.old
+    bookkeeping = step.type == RECEIPT_TYPE or step.type.startswith("pulumi:") or key_of(step.urn) == INTENT
+    return bool(state and state.custom) and not bookkeeping
+
+
+def _uncoloured(message: str) -> str:
+    return re.sub(r"<\{%.*?%\}>|\x1b\[[0-9;]*m", "", message).strip()
+
+
+@contextlib.contextmanager
+def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[Run]:
+    plugin, port = server.serve()
+    # A program that failed leaves coroutines behind, which Python would report long after the real error.
+    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    try:
+        with backend.workspace(secrets_provider) as folder:
+            attached = ",".join(filter(None, (f"poolform:{port}", os.environ.get("PULUMI_DEBUG_PROVIDERS"))))
+            command = Command(backend.environment | {"PULUMI_DEBUG_PROVIDERS": attached})
+            workspace = _Workspace(work_dir=str(folder), pulumi_command=command)
+            yield Run(_Stack(backend.project.stack, workspace, _stack.StackInitMode.SELECT), command)
+    finally:
+        plugin.stop(0)
+        sys.unraisablehook = hook
+
+
+def preview(backend: Backend, state: State, desire: Desire, refresh: bool) -> Preview:
+    """What the engine would do to get from the state to `desire`. Writes nothing, and takes no lock."""
+    with contextlib.ExitStack() as cleanup:
+        if not state.exists:
+            backend = cleanup.enter_context(backend.rehearsal())
+        run = cleanup.enter_context(session(backend, state.secrets_provider))
+        try:
+            run.stack.preview(
+                program=_program(desire, state.version), refresh=refresh, parallel=server.PARALLEL, on_event=run.hear
+            )
+        except automation.CommandError as error:
+            if not run.errors:
+                raise backend.explain(str(error).rpartition("stderr:")[2]) from None
+            if INTENT in run.errors:
+                raise Superseded from None
+            causes = [f"{key}: {CloudError.untagged(text)}" for key, text in run.errors.items() if key]
+            raise PoolformError("\n".join(["The plan failed.", *(causes or run.errors.values())])) from None
+        return run.preview
+
+
+def up(run: Run, desire: Desire, based_on: str | None, keys: Sequence[str] | None, refresh: bool) -> None:
+    """`keys` limits it to those workers and volumes, and what they share. Raises CommandError."""
+    names = None if keys is None else [INTENT, "support.*", *keys]
+    run.stack.up(
+        program=_program(desire, based_on),
+        target=None if names is None else [f"**::{name}{child}" for name in names for child in ("", "/**")],
+        refresh=refresh,
+        continue_on_error=True,
+        parallel=server.PARALLEL,
+        on_event=run.hear,
+    )
+
+
+def _program(desire: Desire, based_on: str | None) -> Callable[[], Any]:
+    async def program() -> None:
+        await declare(desire, based_on)
+
+    return program

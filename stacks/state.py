@@ -1,0 +1,116 @@
+"""The stack's state, as read from the backend: the intent, and what the engine has built of it."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..infras.base import BuiltVolume, BuiltWorker, Record
+from ..model.blueprint import Keys
+from ..model.errors import PoolformError
+from ..model.fields import digest
+from .differences import hardware
+from .intent import FORMAT, Desire, Intent, volume_key
+
+INTENT = "intent"
+RECEIPT_TYPE = "poolform:index:Receipt"
+_SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
+
+
+def key_of(name: str) -> str:
+    """The worker, volume or support that a resource's name or URN belongs to."""
+    return name.rpartition("::")[2].partition("/")[0]
+
+
+def receipts(intent: Intent) -> dict[str, dict[str, Any]]:
+    """What the engine writes last for each worker and volume. Until it has, that thing is not as intended."""
+    result: dict[str, dict[str, Any]] = {
+        volume_key(name): {"build": digest(volume.spec.canonical())} for name, volume in intent.volumes.items()
+    }
+    known: dict[tuple[str, str], str] = {}
+    for name, worker in intent.workers.items():
+        if worker.offer:
+            kind = worker.revision, worker.offer.place.infra
+            known[kind] = known.get(kind) or hardware(intent.revisions[kind[0]], kind[1])
+            build = digest([known[kind], worker.restarts, worker.stopped])
+            result[name] = {"incarnation": worker.incarnation, "build": build}
+    return result
+
+
+@dataclass(frozen=True)
+class State:
+    desire: Desire
+    # Whether the backend has the stack, and the version of its intent, if it has one.
+    exists: bool = False
+    version: str | None = None
+    records: Mapping[str, Sequence[Record]] = field(default_factory=dict[str, Sequence[Record]])
+    built: Mapping[str, Mapping[str, Any]] = field(default_factory=dict[str, Mapping[str, Any]])
+    # Whether an engine was killed in the middle of a step.
+    interrupted: bool = False
+    secrets_provider: Mapping[str, Any] = field(default_factory=dict[str, Any])
+
+    @property
+    def intent(self) -> Intent:
+        return self.desire.intent
+
+    def unsettled(self, intent: Intent | None = None) -> set[str]:
+        """The workers and volumes that the engine has yet to build, change or delete."""
+        wanted = receipts(intent or self.intent)
+        present = {key for key in {*self.records, *self.built} if key != INTENT and not key.startswith("support.")}
+        return {key for key in wanted.keys() | present if key not in wanted or wanted[key] != self.built.get(key)}
+
+    def volume(self, name: str) -> BuiltVolume:
+        return BuiltVolume(self.desire.volume(name), self.records.get(volume_key(name), ()))
+
+    def worker(self, name: str) -> BuiltWorker | None:
+        """None until the engine has finished this incarnation."""
+        blueprint = self.desire.worker(name)
+        if not blueprint or self.built.get(name, {}).get("incarnation") != blueprint.incarnation:
+            return None
+        if name not in self.records:
+            return None
+        volumes = {path: self.volume(volume.name) for path, volume in blueprint.volumes.items()}
+        return BuiltWorker(blueprint, self.records[name], volumes)
+
+
+def blank() -> Desire:
+    keys = Keys.generate()
+    return Desire(Intent(mark=keys.mark(), store=""), keys, {})
+
+
+def _revealed(value: Any) -> Any:
+    if isinstance(value, dict):
+        if _SECRET_SIGNATURE in value and "plaintext" in value:
+            return _revealed(json.loads(value["plaintext"]))
+        return {key: _revealed(item) for key, item in value.items()}
+    return [_revealed(item) for item in value] if isinstance(value, list) else value
+
+
+def parse_state(exported: str | None) -> State:
+    if exported is None:
+        return State(blank())
+    deployment = json.loads(exported)["deployment"]
+    records: dict[str, list[Record]] = {}
+    built: dict[str, Mapping[str, Any]] = {}
+    for resource in deployment.get("resources") or ():
+        name, inputs = resource["urn"].rpartition("::")[2], _revealed(resource.get("inputs", {}))
+        if resource["type"] == RECEIPT_TYPE:
+            built[key_of(name)] = inputs
+        elif resource.get("custom") and not resource["type"].startswith("pulumi:providers:"):
+            record = Record(
+                resource["type"], name, resource.get("id", ""), inputs, _revealed(resource.get("outputs", {}))
+            )
+            records.setdefault(key_of(name), []).append(record)
+    desire, version = None, None
+    if INTENT in records:
+        inputs = records[INTENT][0].inputs
+        document, version = json.loads(inputs["document"]), inputs["version"]
+        if document["format"] > FORMAT:
+            raise PoolformError("This stack was last changed by a newer poolform. Upgrade yours.")
+        desire = Desire.parse(document, inputs["secrets"])
+    elif records:
+        raise PoolformError("A Pulumi stack of this name exists, but is not poolform's. Choose another name or stack.")
+    interrupted = bool(deployment.get("pending_operations"))
+    return State(
+        desire or blank(), True, version, records, built, interrupted, deployment.get("secrets_providers") or {}
+    )
