@@ -1,0 +1,248 @@
+"""Jobs as users see them. Why a job waits is worked out when it is asked, so it is never out of date."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from . import placement, roster
+from .lifecycle import UNFINISHED, WAITING, JobStatus
+from .placement import Host, Queued, Start, Wait
+from .queue import Selection, find
+from .schema import attempts, events, jobs, pools, workers
+from .store import Store, batches
+from .tasks import capacity_of, decode_booking, decode_need, describe_need
+
+RECENTLY_ENDED = 50
+
+
+@dataclass(frozen=True)
+class TaskInfo:
+    index: int
+    name: str | None
+    # None for a task that the job has not reached.
+    status: JobStatus | None
+    pool: str
+    resources: str
+
+
+@dataclass(frozen=True)
+class Job:
+    id: int
+    name: str | None
+    user: str
+    status: JobStatus
+    pool: str
+    worker: str | None
+    worker_job_id: int | None
+    infra: str | None
+    resources: str
+    rank: int
+    priority: int
+    attempts: int
+    recoveries: int
+    restarts: int
+    exit_code: int | None
+    reason: str | None
+    submitted_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    # Seconds spent on workers, over all attempts.
+    duration: float | None
+    retried_as: int | None
+    # Only of a pipeline.
+    tasks: tuple[TaskInfo, ...]
+
+    @property
+    def finished(self) -> bool:
+        return self.status not in UNFINISHED
+
+
+@dataclass(frozen=True)
+class Attempt:
+    id: str
+    number: int
+    task: int
+    worker: str
+    worker_job_id: int
+    ranks: int
+    started_at: datetime
+    ended_at: datetime | None
+    outcome: str | None
+    exit_code: int | None
+
+
+@dataclass(frozen=True)
+class Event:
+    at: datetime
+    task: int
+    status: JobStatus
+    detail: str | None
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def _maybe(seconds: float | None) -> datetime | None:
+    return None if seconds is None else moment(seconds)
+
+
+def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_runs: bool = True) -> list[Job]:
+    """Unless `everything` or named by id or name: the unfinished jobs, and the latest that have ended."""
+    columns = [column for column in jobs.c if column.name != "id"]
+    with store.read() as connection:
+        if everything or selection.ids or selection.name:
+            rows = find(connection, selection, *columns)
+        else:
+            latest = select(jobs.c.id).where((jobs.c.status + "").not_in(UNFINISHED))
+            latest = latest if selection.pool is None else latest.where(jobs.c.pool + "" == selection.pool)
+            ended = connection.scalars(latest.order_by(jobs.c.id.desc()).limit(RECENTLY_ENDED)).all()
+            rows = find(connection, selection, *columns, where=jobs.c.status.in_(UNFINISHED) | jobs.c.id.in_(ended))
+        now = time.time()
+        live = {row.job: row for row in roster.live_attempts(connection)}
+        worker_rows = roster.rows(connection, workers)
+        reasons: dict[int, str] = {}
+        for pool in {row.pool for row in rows if row.status in WAITING}:
+            members = [worker for worker in worker_rows.values() if worker["pool"] == pool]
+            reasons |= _why_they_wait(connection, pool, members, list(live.values()), now)
+    for job, attempt in live.items():
+        if trouble := worker_rows.get(attempt.worker, {}).get("reason"):
+            reasons[job] = f"{attempt.worker}: {trouble}"
+    if not scheduler_runs:
+        reasons = {job: f"the scheduler is not running; {reason}" for job, reason in reasons.items()}
+    return [_job(row, reasons.get(row.id), now - live[row.id].started_at if row.id in live else 0) for row in rows]
+
+
+def _job(row: Row[Any], reason: str | None, running_for: float) -> Job:
+    status = JobStatus(row.status)
+    tasks = [
+        TaskInfo(
+            index,
+            task["name"],
+            JobStatus.SUCCEEDED if index < row.task else status if index == row.task else None,
+            task["pool"],
+            describe_need(decode_need(task["need"])),
+        )
+        for index, task in enumerate(row.tasks if len(row.tasks) > 1 else ())
+    ]
+    placed = status not in WAITING
+    return Job(
+        *(row.id, row.name, row.user, status, row.pool),
+        worker=row.worker if placed else None,
+        worker_job_id=row.worker_job_id if placed else None,
+        infra=row.infra if placed else None,
+        resources=describe_need(decode_need(row.need)),
+        rank=row.rank,
+        priority=row.priority,
+        attempts=row.attempts,
+        recoveries=row.recoveries,
+        restarts=row.restarts,
+        exit_code=row.exit_code,
+        reason="; ".join(filter(None, (row.reason, reason))) or None,
+        submitted_at=moment(row.submitted_at),
+        started_at=_maybe(row.started_at),
+        ended_at=_maybe(row.ended_at),
+        duration=round(row.run_seconds + running_for, 6) if row.attempts else None,
+        retried_as=row.retried_as,
+        tasks=tuple(tasks),
+    )
+
+
+def _why_they_wait(
+    connection: Connection, pool: str, members: list[dict[str, Any]], live: list[Row[Any]], now: float
+) -> dict[int, str]:
+    columns = (jobs.c.id, jobs.c.priority, jobs.c.need, jobs.c.after)
+    waiting = connection.execute(select(*columns).where(jobs.c.status.in_(WAITING), jobs.c.pool == pool)).all()
+    unmet: set[int] = set()
+    for ids in batches({other for job in waiting for other in job.after}):
+        unmet.update(
+            connection.scalars(select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.status != JobStatus.SUCCEEDED))
+        )
+    reasons = {
+        job.id: "waiting for job " + ", ".join(str(other) for other in job.after if other in unmet) + " to succeed"
+        for job in waiting
+        if not unmet.isdisjoint(job.after)
+    }
+    queue = sorted(Queued(-job.priority, job.id, decode_need(job.need)) for job in waiting if job.id not in reasons)
+
+    hosts: dict[str, Host] = {}
+    for worker in sorted(members, key=lambda worker: (len(worker["name"]), worker["name"])):
+        if worker["status"] == "READY" and worker["capacity"] and not worker["reason"] and worker["held_until"] < now:
+            left = worker["expires_at"] - now if worker["expires_at"] else math.inf
+            hosts[worker["name"]] = Host.empty(worker["name"], capacity_of(worker["capacity"]), left)
+    for attempt in live:
+        if attempt.worker in hosts:
+            hosts[attempt.worker] = hosts[attempt.worker].less(decode_booking(attempt.booking))
+    supply = _supply(connection.execute(select(pools).where(pools.c.name == pool)).first(), members, set(hosts))
+    for position, (queued, decision) in enumerate(
+        zip(queue, placement.explain(list(hosts.values()), queue), strict=True)
+    ):
+        ahead = queue[position - 1].job if position else None
+        reasons[queued.job] = _reason(queued, decision, ahead, position, bool(hosts), supply)
+    return reasons
+
+
+def _reason(
+    queued: Queued, decision: Start | Wait, ahead: int | None, position: int, any_open: bool, supply: str
+) -> str:
+    if isinstance(decision, Start):
+        return f"about to start on {decision.worker}"
+    parts = [f"behind job {ahead}" + f" and {position - 1} more" * (position > 1)] if ahead else []
+    if host := decision.held:
+        asked = placement.ask(queued.need, host.capacity)
+        assert asked
+        worst = [max(column) for column in zip(*(placement.lacking(asked, room) for room in host.rooms), strict=True)]
+        short = " and ".join(word for word, part in zip(("GPUs", "CPUs", "memory"), worst, strict=True) if part)
+        parts.append(f"short of {short}: needs {describe_need(queued.need)}, and {host.name} is held for it")
+    elif not any_open:
+        parts.append("no worker is ready")
+    elif decision.behind is None:
+        parts.append(f"no ready worker has the size or the time left for it: needs {describe_need(queued.need)}")
+    return "; ".join(filter(None, (*parts, supply)))
+
+
+def _supply(pool: Row[Any] | None, members: list[dict[str, Any]], open_now: set[str]) -> str:
+    """What stands between the pool and more open workers."""
+    if pool is None:
+        return "its worker is about to be requested"
+    if pool.halted or pool.state == "STOPPED":
+        return f"the pool has failed: {pool.reason}" if pool.halted else "the pool is stopped"
+    others = [worker for worker in members if worker["name"] not in open_now]
+    if troubled := next((worker for worker in others if worker["reason"]), None):
+        return f"{troubled['name']} is {troubled['status']}: {troubled['reason']}"
+    if others:
+        return ", ".join(f"{count} {status}" for status, count in Counter(w["status"] for w in others).items())
+    if len(members) < pool.max_workers:
+        return "the pool is about to grow"
+    return (
+        f"the pool is at its maximum of {pool.max_workers}"
+        if pool.min_workers < pool.max_workers or not members
+        else ""
+    )
+
+
+def statuses(store: Store, selection: Selection) -> dict[int, JobStatus]:
+    """A job that was retried is left out, unless it is named by id."""
+    with store.read() as connection:
+        current = True if selection.ids else jobs.c.retried_as.is_(None)
+        return {row.id: JobStatus(row.status) for row in find(connection, selection, jobs.c.status, where=current)}
+
+
+def history(store: Store, id: int) -> tuple[JobStatus, list[Attempt], list[Event]]:
+    with store.read() as connection:
+        (job,) = find(connection, Selection([id]), jobs.c.status)
+        tried = connection.execute(select(attempts).where(attempts.c.job == id).order_by(attempts.c.number))
+        made = [
+            Attempt(
+                *(a.id, a.number, a.task, a.worker, a.worker_job_id, a.ranks),
+                *(moment(a.started_at), _maybe(a.ended_at), a.outcome, a.exit_code),
+            )
+            for a in tried
+        ]
+        noted = connection.execute(select(events).where(events.c.job == id).order_by(events.c.id))
+        return JobStatus(job.status), made, [Event(moment(e.at), e.task, JobStatus(e.status), e.detail) for e in noted]

@@ -1,0 +1,97 @@
+"""Our copies of jobs' logs, which outlive their workers: where they lie, how they are read, and when they go."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from ..model.project import Project
+from ..model.quantities import GIB
+
+KEEP_SECONDS = 30 * 86400
+KEEP_BYTES = 20 * GIB
+_PIECE = 1 << 20
+
+
+def folder(project: Project, job: int) -> Path:
+    return project.folder / "logs" / str(job)
+
+
+def path(project: Project, job: int, attempt: int, rank: int) -> Path:
+    return folder(project, job) / f"{attempt}.{rank}.log"
+
+
+def last_output(project: Project, job: int) -> float | None:
+    return max((log.stat().st_mtime for log in folder(project, job).glob("*.*.log")), default=None)
+
+
+class Reader:
+    """Reads a growing log from where it last stopped. With a prefix it gives whole lines, each marked."""
+
+    def __init__(self, log: Path, prefix: bytes = b"") -> None:
+        self._log, self._prefix = log, prefix
+        self._offset = 0
+        self._partial = b""
+
+    def skip_to_last(self, lines: int) -> int:
+        """Returns how many lines are left to read, which is fewer if the log is shorter."""
+        with contextlib.suppress(FileNotFoundError), self._log.open("rb") as file:
+            size = position = file.seek(0, 2)
+            found = 0
+            self._offset = size if lines == 0 else 0
+            while position > 0 and lines:
+                start = max(0, position - _PIECE)
+                file.seek(start)
+                # The newline that ends the last line does not start another.
+                piece = file.read(min(position, size - 1) - start)
+                end = len(piece)
+                while (end := piece.rfind(b"\n", 0, end)) >= 0:
+                    if (found := found + 1) == lines:
+                        self._offset = start + end + 1
+                        return found
+                position = start
+            return found + 1 if size and lines else 0
+        return 0
+
+    def read(self, final: bool) -> Iterator[bytes]:
+        with contextlib.suppress(FileNotFoundError), self._log.open("rb") as file:
+            file.seek(self._offset)
+            while piece := file.read(_PIECE):
+                self._offset += len(piece)
+                yield self._marked(piece) if self._prefix else piece
+        if final and self._partial:
+            yield self._marked(b"\n")
+
+    def _marked(self, piece: bytes) -> bytes:
+        *lines, self._partial = (self._partial + piece).split(b"\n")
+        if len(self._partial) > _PIECE:
+            lines, self._partial = [*lines, self._partial], b""
+        return b"".join(self._prefix + line + b"\n" for line in lines)
+
+
+def readers(logs: list[Path]) -> list[Reader]:
+    """For the ranks of one attempt."""
+    return [Reader(log, f"(rank {rank}) ".encode() if len(logs) > 1 else b"") for rank, log in enumerate(logs)]
+
+
+def prune(project: Project, unfinished: Collection[int], keep_bytes: int = KEEP_BYTES) -> None:
+    """Deletes the logs of ended jobs that are too old, and then the oldest until the rest fit."""
+    found: list[tuple[float, int, Path]] = []
+    for job in (project.folder / "logs").glob("*"):
+        if job.name.isdigit() and int(job.name) not in unfinished:
+            statuses = [log.stat() for log in job.iterdir()]
+            found.append(
+                (max((s.st_mtime for s in statuses), default=time.time()), sum(s.st_size for s in statuses), job)
+            )
+    total = 0
+    for written, size, job in sorted(found, reverse=True):
+        total += size
+        if total > keep_bytes or written < time.time() - KEEP_SECONDS:
+            shutil.rmtree(job, ignore_errors=True)
+            (project.folder / "logs" / "pruned").touch()
+
+
+def may_be_pruned(project: Project, ended_at: float) -> bool:
+    mark = project.folder / "logs" / "pruned"
+    return mark.exists() and mark.stat().st_mtime > ended_at

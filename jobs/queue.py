@@ -1,0 +1,179 @@
+"""What commands do to the queue: submit, cancel, reprioritise, retry and fence. Each is one transaction."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Row, insert, select, update
+
+from ..model.errors import PoolformError, suggest
+from .lifecycle import FAILURES, ON_A_WORKER, UNFINISHED, WAITING, JobStatus
+from .schema import attempts, events, jobs, pools, stack
+from .store import Store, batches, stack_row
+from .tasks import StoredTask, own_pool_name
+
+MAX_JOBS_AT_ONCE = 100_000
+
+_INSERT_JOBS, _INSERT_EVENTS, _UPDATE_STACK = insert(jobs), insert(events), update(stack)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Jobs that meet every condition given."""
+
+    ids: Sequence[int] = ()
+    name: str | None = None
+    pool: str | None = None
+    user: str | None = None
+
+
+def event(job: Any, task: int, status: str, detail: str | None, at: float) -> dict[str, Any]:
+    """`job` has the columns `id` and `has_hook`."""
+    return {"job": job.id, "task": task, "at": at, "status": status, "detail": detail, "hook_due": job.has_hook or None}
+
+
+def record(connection: Connection, rows: list[dict[str, Any]]) -> None:
+    if rows:
+        connection.execute(_INSERT_EVENTS, [row | {"hook_due": row["hook_due"] and 1} for row in rows])
+
+
+def find(connection: Connection, selection: Selection, *columns: Any, where: Any = True) -> list[Row[Any]]:
+    """In order of id. Raises for an id that no job has."""
+    query = select(jobs.c.id, *columns).where(where).order_by(jobs.c.id)
+    for column, value in ((jobs.c.name, selection.name), (jobs.c.pool, selection.pool), (jobs.c.user, selection.user)):
+        query = query if value is None else query.where(column == value)
+    if selection.pool is not None and not connection.scalar(
+        select(jobs.c.id).where(jobs.c.pool == selection.pool).limit(1)
+    ):
+        names = connection.scalars(select(pools.c.name)).all()
+        if selection.pool not in names:
+            raise PoolformError(f'There is no pool "{selection.pool}".{suggest(selection.pool, names)}')
+    if not selection.ids:
+        return list(connection.execute(query))
+    _require(connection, selection.ids)
+    groups = batches(sorted(set(selection.ids)))
+    return [row for group in groups for row in connection.execute(query.where(jobs.c.id.in_(group)))]
+
+
+def _require(connection: Connection, ids: Collection[int]) -> None:
+    last = stack_row(connection).last_job
+    if unknown := sorted(id for id in ids if not 0 < id <= last):
+        raise PoolformError(f'There is no job {unknown[0]}. "poolform jobs --all" lists the jobs of this stack.')
+
+
+def submit(
+    store: Store, name: str | None, user: str, tasks: list[StoredTask], priority: int, count: int, after: Sequence[int]
+) -> list[int]:
+    with store.write() as connection:
+        if after:
+            _require(connection, after)
+        common = {"name": name, "user": user, "tasks": tasks, "priority": priority, "num_jobs": count}
+        return _insert(connection, [common | {"rank": rank, "after": sorted(set(after))} for rank in range(count)])
+
+
+def _insert(connection: Connection, given: list[dict[str, Any]]) -> list[int]:
+    first, now = stack_row(connection).last_job + 1, time.time()
+    rows: list[dict[str, Any]] = []
+    for id, job in enumerate(given, first):
+        tasks: list[StoredTask] = [
+            task | {"pool": own_pool_name(id, index)} if task["own_pool"] else task
+            for index, task in enumerate(job["tasks"])
+        ]
+        rows.append(
+            job
+            | dict.fromkeys(("task", "attempts", "recoveries", "restarts", "run_seconds"), 0)
+            | {"id": id, "status": JobStatus.PENDING, "submitted_at": now, "changed": 1, "tasks": tasks}
+            | {"pool": tasks[0]["pool"], "need": tasks[0]["need"], "has_hook": any(t["on_event"] for t in tasks)}
+        )
+    connection.execute(_INSERT_JOBS, rows)
+    connection.execute(_UPDATE_STACK, {"last_job": first + len(rows) - 1})
+    submitted = {"task": 0, "at": now, "status": JobStatus.PENDING, "detail": None}
+    record(connection, [submitted | {"job": row["id"], "hook_due": row["has_hook"] or None} for row in rows])
+    return [row["id"] for row in rows]
+
+
+def cancel(store: Store, selection: Selection, by: str) -> list[int]:
+    """A waiting job ends here and now. One that is on a worker ends when its processes have."""
+    reason, now = f"cancelled by {by}", time.time()
+    with store.write() as connection:
+        columns = (jobs.c.status, jobs.c.task, jobs.c.has_hook)
+        found = find(connection, selection, *columns, where=jobs.c.status.in_(UNFINISHED))
+        waiting = [job for job in found if job.status in WAITING]
+        running = [job for job in found if job.status in (JobStatus.STARTING, JobStatus.RUNNING)]
+        for group, status in ((waiting, JobStatus.CANCELLED), (running, JobStatus.CANCELLING)):
+            values = {"status": status, "reason": reason, "changed": 1, "ended_at": now if group is waiting else None}
+            for ids in batches(job.id for job in group):
+                connection.execute(update(jobs).where(jobs.c.id.in_(ids)).values(values))
+            record(connection, [event(job, job.task, status, reason, now) for job in group])
+        return [job.id for job in found]
+
+
+def set_priority(store: Store, id: int, priority: int) -> None:
+    with store.write() as connection:
+        (job,) = find(connection, Selection([id]), jobs.c.status)
+        if job.status not in UNFINISHED:
+            raise PoolformError(f"Job {id} has ended ({job.status}), so it has no place in the queue.")
+        connection.execute(update(jobs).where(jobs.c.id == id).values(priority=priority, changed=1))
+
+
+def retryable(store: Store, selection: Selection, only_failed: bool) -> list[Row[Any]]:
+    with store.read() as connection:
+        found = find(connection, selection, jobs.c.status, jobs.c.retried_as, jobs.c.tasks)
+    for job in found if selection.ids else ():
+        if job.status in UNFINISHED and not only_failed:
+            raise PoolformError(f"Job {job.id} is still {job.status}. Only a job that has ended can be retried.")
+        if job.retried_as:
+            raise PoolformError(f"Job {job.id} was already retried as job {job.retried_as}. Retry that one.")
+    ended = [job for job in found if job.status not in UNFINISHED and not job.retried_as]
+    return [job for job in ended if job.status in FAILURES or not only_failed]
+
+
+def retry(store: Store, ids: Sequence[int], user: str) -> dict[int, int]:
+    """Submits copies with the same ranks. Returns their ids, by the old ones."""
+    if not ids:
+        return {}
+    copied = ("name", "tasks", "priority", "num_jobs", "rank", "after")
+    with store.write() as connection:
+        old = find(connection, Selection(ids), *(jobs.c[key] for key in copied), where=jobs.c.retried_as.is_(None))
+        first = stack_row(connection).last_job + 1
+        new = {job.id: id for id, job in enumerate(old, first)}
+        for was, now in new.items():
+            connection.execute(update(jobs).where(jobs.c.id == was).values(retried_as=now))
+        copies = [
+            {key: getattr(job, key) for key in copied}
+            | {"user": user, "after": [_latest(connection, a) for a in job.after]}
+            for job in old
+        ]
+        if copies:
+            _insert(connection, copies)
+        return new
+
+
+def _latest(connection: Connection, id: int) -> int:
+    while later := connection.scalar(select(jobs.c.retried_as).where(jobs.c.id == id)):
+        id = later
+    return id
+
+
+def stop_attempts(connection: Connection, workers: Collection[str], why: str, incarnation: int | None = None) -> None:
+    """Has the scheduler end the attempts on these workers and run their jobs again."""
+    live = attempts.c.ended_at.is_(None) & attempts.c.worker.in_(workers)
+    live &= attempts.c.stop.is_(None) if incarnation is None else attempts.c.incarnation == incarnation
+    ids = list(connection.scalars(select(attempts.c.job).where(live)))
+    if ids:
+        connection.execute(update(attempts).where(live).values(stop=why))
+        connection.execute(update(jobs).where(jobs.c.id.in_(ids)).values(changed=1))
+
+
+def abandon(store: Store, reason: str) -> None:
+    """Ends every unfinished job, once the machines are known to be gone."""
+    now = time.time()
+    with store.write() as connection:
+        found = find(connection, Selection(), jobs.c.task, jobs.c.has_hook, where=jobs.c.status.in_(UNFINISHED))
+        ended = {"status": JobStatus.CANCELLED, "reason": reason, "ended_at": now, "changed": 1}
+        connection.execute(update(jobs).where(jobs.c.status.in_(WAITING + ON_A_WORKER)).values(ended))
+        connection.execute(
+            update(attempts).where(attempts.c.ended_at.is_(None)).values(ended_at=now, outcome="cancelled")
+        )
+        record(connection, [event(job, job.task, JobStatus.CANCELLED, reason, now) for job in found])

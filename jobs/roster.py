@@ -1,0 +1,107 @@
+"""The store's rows of pools and workers: what the fleet tells commands, and how both close a worker to jobs."""
+
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sqlalchemy import Connection, Row, Table, delete, func, insert, select, update
+
+from ..model.faults import CloudError
+from .lifecycle import UNFINISHED, WAITING
+from .schema import attempts, jobs, pools, stack, workers
+from .store import Store, batches, stack_row
+
+# Long enough for an intent to be written and read again. The hold then lapses, even if whoever took it has died.
+_HOLD_SECONDS = 60
+
+Rows = Mapping[str, dict[str, Any]]
+
+
+def running_jobs(connection: Connection) -> dict[str, list[int]]:
+    """By worker."""
+    found: dict[str, list[int]] = {}
+    for worker, job in connection.execute(
+        select(attempts.c.worker, attempts.c.job).where(attempts.c.ended_at.is_(None))
+    ):
+        found.setdefault(worker, []).append(job)
+    return {worker: sorted(ids) for worker, ids in found.items()}
+
+
+def live_attempts(connection: Connection) -> list[Row[Any]]:
+    return list(connection.execute(select(attempts).where(attempts.c.ended_at.is_(None))))
+
+
+def waiting_jobs(connection: Connection, in_pools: Collection[str]) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    waiting = jobs.c.status.in_(WAITING) & jobs.c.pool.in_(in_pools)
+    for pool, job in connection.execute(select(jobs.c.pool, jobs.c.id).where(waiting)) if in_pools else ():
+        found.setdefault(pool, []).append(job)
+    return found
+
+
+def unfinished_jobs(store: Store) -> list[int]:
+    with store.read() as connection:
+        return sorted(connection.scalars(select(jobs.c.id).where(jobs.c.status.in_(UNFINISHED))))
+
+
+def has_unfinished_jobs(store: Store) -> bool:
+    with store.read() as connection:
+        return connection.scalar(select(jobs.c.id).where(jobs.c.status.in_(UNFINISHED)).limit(1)) is not None
+
+
+def rows(connection: Connection, table: Table) -> dict[str, dict[str, Any]]:
+    return {row.name: row._asdict() for row in connection.execute(select(table))}  # pyright: ignore[reportPrivateUsage]
+
+
+def hold(store: Store, names: Collection[str], only_if_idle: bool) -> bool:
+    """Keeps new jobs off these workers for a while. Returns False instead if they must be idle and one is not."""
+    with store.write() as connection:
+        if only_if_idle and not running_jobs(connection).keys().isdisjoint(names):
+            return False
+        for group in batches(names):
+            until = time.time() + _HOLD_SECONDS
+            connection.execute(update(workers).where(workers.c.name.in_(group)).values(held_until=until))
+    return True
+
+
+def release(connection: Connection, names: Collection[str]) -> None:
+    for group in batches(names):
+        connection.execute(update(workers).where(workers.c.name.in_(group)).values(held_until=0))
+
+
+def is_any_held(connection: Connection) -> bool:
+    return (connection.scalar(select(func.max(workers.c.held_until))) or 0) > time.time()
+
+
+def ask(store: Store, errors: Mapping[str, CloudError], generation: int, held: Collection[str] = ()) -> int:
+    """Has whoever tends the fleet read the intent again and forget past failures. Returns the count to await."""
+    with store.write() as connection:
+        asked = stack_row(connection).asked + 1
+        report = {"generation": generation, "held": list(held), "errors": {k: e.tagged() for k, e in errors.items()}}
+        connection.execute(update(stack).values(asked=asked, errors=report, problem=None))
+        connection.execute(update(pools).values(halted=False))
+        return asked
+
+
+def _differing(old: Rows, new: Rows) -> Rows:
+    return {name: row for name, row in new.items() if name not in old or old[name] | row != old[name]}
+
+
+def differ(old: Rows, new: Rows) -> bool:
+    return old.keys() != new.keys() or bool(_differing(old, new))
+
+
+def write(connection: Connection, table: Table, new: Rows) -> None:
+    """Makes these the table's rows. Columns that a row leaves out keep their values."""
+    old = rows(connection, table)
+    for group in batches(old.keys() - new.keys()):
+        connection.execute(delete(table).where(table.c.name.in_(group)))
+    for name, row in _differing(old, new).items():
+        connection.execute(update(table).where(table.c.name == name) if name in old else insert(table), row)
+
+
+def clear(store: Store) -> None:
+    """For a stack that has no pools any more."""
+    with store.write() as connection:
+        connection.execute(delete(pools))
+        connection.execute(delete(workers))

@@ -1,0 +1,160 @@
+"""The job store's tables. A change here needs a migration in `migrations/versions`. Times are Unix seconds."""
+
+from typing import Any
+
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+
+# The latest migration.
+VERSION = "0001"
+
+metadata = MetaData()
+
+
+def _column(name: str, kind: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=options.pop("nullable", False), **options)
+
+
+def _optional(name: str, kind: Any) -> Column[Any]:
+    return _column(name, kind, nullable=True)
+
+
+def _where(name: str, column: str, condition: str) -> Index:
+    return Index(name, column, sqlite_where=text(condition), postgresql_where=text(condition))
+
+
+# One row.
+stack = Table(
+    "stack",
+    metadata,
+    _column("id", Text, primary_key=True),
+    _column("last_job", BigInteger),
+    # Grows with each scheduler that leads. Runners and this store refuse an older one.
+    _column("epoch", BigInteger),
+    # A command counts up `asked` after it changed the intent. `answered` is the count that the rows below reflect.
+    _column("asked", BigInteger),
+    _column("answered", BigInteger),
+    # What failed in that command's update, and what is failing now outside any pool.
+    _optional("errors", JSON),
+    _optional("problem", Text),
+    _column("settled", Boolean),
+    # Seals jobs' secrets. The private key is in the stack's state.
+    _optional("public_key", Text),
+)
+
+pools = Table(
+    "pools",
+    metadata,
+    _column("name", Text, primary_key=True),
+    _column("infra", Text),
+    # READY, CHANGING, STOPPED or FAILED.
+    _column("state", Text),
+    _optional("reason", Text),
+    # Set when it is no longer healed or grown, until the next apply.
+    _column("halted", Boolean),
+    _column("min_workers", Integer),
+    _column("max_workers", Integer),
+    # The kinds of worker that it may have, and its template: what a job is checked against.
+    _column("shapes", JSON),
+    _column("template", JSON),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    _column("name", Text, primary_key=True),
+    _column("pool", Text),
+    _column("incarnation", BigInteger),
+    _column("status", Text),
+    _optional("reason", Text),
+    # No job starts on it while it is closed, or before `held_until`, which covers the writing of an intent.
+    _column("closed", Boolean),
+    _column("held_until", Double, default=0),
+    _optional("capacity", JSON),
+    _optional("expires_at", Double),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    _column("id", BigInteger, primary_key=True, autoincrement=False),
+    _optional("name", Text),
+    _column("user", Text),
+    _column("status", Text),
+    _column("priority", Integer),
+    _column("rank", Integer),
+    _column("num_jobs", Integer),
+    _optional("after", JSON),
+    _column("tasks", JSON),
+    _column("has_hook", Boolean),
+    # The current task, with its pool and its need.
+    _column("task", Integer),
+    _column("pool", Text),
+    _column("need", Text),
+    # Of the latest attempt.
+    _column("attempts", Integer),
+    _optional("worker", Text),
+    _optional("worker_job_id", Integer),
+    _optional("infra", Text),
+    _column("recoveries", Integer),
+    _column("restarts", Integer),
+    _optional("exit_code", Integer),
+    _optional("reason", Text),
+    _column("submitted_at", Double),
+    _optional("started_at", Double),
+    _optional("ended_at", Double),
+    # Of the attempts that have ended.
+    _column("run_seconds", Double),
+    _optional("retried_as", BigInteger),
+    # Set by a command, and cleared by the scheduler once it has seen the change.
+    _optional("changed", Integer),
+    Index("jobs_by_status", "status", "pool"),
+    Index("jobs_by_name", "name"),
+    _where("jobs_changed", "changed", "changed IS NOT NULL"),
+)
+
+attempts = Table(
+    "attempts",
+    metadata,
+    _column("id", Text, primary_key=True),
+    _column("job", BigInteger),
+    _column("number", Integer),
+    _column("task", Integer),
+    _column("pool", Text),
+    _column("worker", Text),
+    _column("incarnation", BigInteger),
+    _column("worker_job_id", Integer),
+    _column("booking", JSON),
+    _column("ranks", Integer),
+    _column("started_at", Double),
+    _column("running", Boolean),
+    # Why it must end: cancel, drain or fence.
+    _optional("stop", Text),
+    _optional("ended_at", Double),
+    _optional("outcome", Text),
+    _optional("exit_code", Integer),
+    Index("attempts_by_job", "job", "number", unique=True),
+    Index("attempts_by_worker", "worker", "incarnation", "worker_job_id"),
+    # The database itself refuses a second live attempt of a job.
+    Index(
+        "attempts_live",
+        "job",
+        unique=True,
+        sqlite_where=text("ended_at IS NULL"),
+        postgresql_where=text("ended_at IS NULL"),
+    ),
+)
+
+events = Table(
+    "events",
+    metadata,
+    _column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    _column("job", BigInteger),
+    _column("task", Integer),
+    _column("at", Double),
+    _column("status", Text),
+    _optional("detail", Text),
+    # Set until the job's `on_event` has been started for it.
+    _optional("hook_due", Integer),
+    Index("events_by_job", "job"),
+    _where("events_due", "hook_due", "hook_due IS NOT NULL"),
+)

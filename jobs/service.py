@@ -1,0 +1,119 @@
+"""The scheduler as other processes see it: whether it runs, and how to wake, start and stop it."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Generator
+from pathlib import Path
+
+from ..model.errors import PoolformError
+from ..model.project import Project, cache, home, private_folder
+from ..worker.layout import is_held
+
+PROJECT_VARIABLE = "POOLFORM_SCHEDULER_PROJECT"
+_MOST_LOG_BYTES = 10 * 1024**2
+
+
+def _lock(project: Project) -> Path:
+    return project.folder / "scheduler.lock"
+
+
+def doorbell(project: Project) -> Path:
+    """A named pipe that the scheduler reads."""
+    return project.folder / "scheduler.wake"
+
+
+def log_file(project: Project) -> Path:
+    return project.folder / "scheduler.log"
+
+
+def pid(project: Project) -> int | None:
+    while is_held(_lock(project)):
+        if written := _lock(project).read_text():
+            return int(written)
+        time.sleep(0.01)
+    return None
+
+
+@contextlib.contextmanager
+def claim(project: Project) -> Generator[int | None]:
+    """Gives the descriptor of the lock that makes a process the scheduler, or None if another has it."""
+    with (private_folder(project.folder) / "scheduler.claim").open("w") as turn:
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        if is_held(_lock(project)):
+            yield None
+            return
+        lock = os.open(_lock(project), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (project.folder / "scheduler.stopped").unlink(missing_ok=True)
+        yield lock
+
+
+def ring(project: Project) -> bool:
+    """False if no scheduler is listening."""
+    try:
+        pipe = os.open(doorbell(project), os.O_WRONLY | os.O_NONBLOCK)
+    except OSError:
+        return False
+    with contextlib.suppress(BlockingIOError, BrokenPipeError):
+        os.write(pipe, b".")
+    os.close(pipe)
+    return True
+
+
+def wake(project: Project) -> None:
+    """Has a scheduler look at the store, and starts one in the background if there is none."""
+    if ring(project):
+        return
+    with claim(project) as lock:
+        if lock is None:
+            return
+        log = log_file(project)
+        if log.exists() and log.stat().st_size > _MOST_LOG_BYTES:
+            log.replace(log.with_suffix(".old"))
+        # The project goes by a variable, since its URLs may hold passwords.
+        variables = {PROJECT_VARIABLE: json.dumps(dataclasses.asdict(project))}
+        variables |= {"POOLFORM_HOME": str(home()), "POOLFORM_CACHE": str(cache())}
+        command = [sys.executable, "-P", "-m", f"{__package__}.scheduler", str(project), str(lock)]
+        try:
+            with log.open("ab") as output:
+                # The shell puts it in the background and exits, which leaves us no child to wait for.
+                subprocess.run(
+                    ["/bin/sh", "-c", '"$@" & echo $!', "sh", *command],
+                    env=os.environ | variables,
+                    stdin=subprocess.DEVNULL,
+                    stdout=lock,
+                    stderr=output,
+                    pass_fds=[lock],
+                    start_new_session=True,
+                    check=True,
+                )
+        finally:
+            os.close(lock)
+
+
+def has_died(project: Project) -> bool:
+    """Whether one ran, and is gone though nobody stopped it, as after a reboot."""
+    return _lock(project).exists() and not pid(project) and not (project.folder / "scheduler.stopped").exists()
+
+
+def stop(project: Project) -> bool:
+    """Returns when it has stopped, and whether it was running. Jobs run on without it."""
+    if not (running := pid(project)):
+        return False
+    for number, patience in ((signal.SIGTERM, 10), (signal.SIGKILL, 10)):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(running, number)
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline:
+            if pid(project) != running:
+                (project.folder / "scheduler.stopped").touch()
+                return True
+            time.sleep(0.02)
+    raise PoolformError(f"The scheduler (pid {running}) does not stop.")

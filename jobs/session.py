@@ -1,0 +1,182 @@
+"""The scheduler's side of one connection to a runner: it sends the dialogue's errands and copies logs."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import shutil
+import time
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..infras.base import Unreachable
+from ..model.blueprint import Shape
+from ..model.errors import PoolformError
+from ..model.project import Project, private_folder
+from ..stacks.connection import Connection
+from ..stacks.uploads import uploads
+from ..worker import gang
+from ..worker.layout import NodeFolder
+from . import logs, requests
+from .attendant import Attendant
+from .dialogue import Dialogue
+from .dispatcher import Berth, Dispatcher, Ended, Live, Running
+from .tasks import capacity_of
+
+log = logging.getLogger(__name__)
+
+# Takes news for the dispatcher's next tick, or None just to ask for one.
+Post = Callable[[Running | Ended | None], None]
+
+
+class Session:
+    def __init__(
+        self, project: Project, dispatcher: Dispatcher, attendant: Attendant, connection: Connection, post: Post
+    ) -> None:
+        self._project, self._dispatcher, self._attendant = project, dispatcher, attendant
+        self._connection, self._post = connection, post
+        self.name = attendant.worker.blueprint.key
+        self.unfit = asyncio.Event()
+        self.closed = False
+        self._shape: Shape | None = None
+        self._dialogue = Dialogue()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._launches: dict[str, asyncio.Task[None]] = {}
+        self._copying: set[str] = set()
+        self._copied: dict[str, list[int]] = {}
+        # Why an attempt that we cancelled could not be started.
+        self._unstartable: dict[str, str] = {}
+        connection.on_news = self._hear
+        self._spawn(connection.call("lead", dispatcher.epoch))
+
+    def open(self, shape: Shape) -> None:
+        self._shape = shape
+        self._offer()
+
+    def _offer(self) -> None:
+        if self._shape and self._dialogue.fit:
+            worker, expires_at = self._attendant.worker.blueprint, self._attendant.up.expires_at
+            closes_at = expires_at - requests.notice(worker.offer.run_duration) if expires_at else math.inf
+            capacity = capacity_of(self._shape.canonical())
+            self._dispatcher.open(
+                self.name, Berth(worker.pool, worker.incarnation, capacity, str(worker.offer.place), closes_at)
+            )
+            self._post(None)
+
+    def close(self) -> None:
+        self.closed = True
+        self._dispatcher.close(self.name)
+        self._post(None)
+        for task in self._tasks:
+            task.cancel()
+
+    def _hear(self, news: dict[str, Any]) -> None:
+        was_fit = self._dialogue.fit
+        self._dialogue.hear(news["reports"], news["fit"])
+        if news["fit"] and not was_fit:
+            self._offer()
+        elif was_fit and not news["fit"] and self._shape:
+            self._dispatcher.close(self.name)
+            self.unfit.set()
+        self.sync()
+
+    def sync(self) -> None:
+        if self.closed or not self._dispatcher.loaded:
+            return
+        incarnation = self._attendant.worker.blueprint.incarnation
+        live = {
+            id: attempt for id, attempt in self._dispatcher.on(self.name).items() if attempt.incarnation == incarnation
+        }
+        reports = self._dialogue.reports or {}
+        for verb, id in self._dialogue.errands(live):
+            if verb == "start":
+                self._launches[id] = self._spawn(self._start(live[id]))
+                continue
+            # An upload that is under way must not go on to start what has been called off.
+            if launch := self._launches.pop(id, None):
+                launch.cancel()
+            if verb == "cancel":
+                self._spawn(
+                    self._connection.call(
+                        "cancel", id, live[id].nodes if id in live else reports[id]["nodes"], patience=3600
+                    )
+                )
+            else:
+                self._copied.pop(id, None)
+                self._spawn(self._connection.call("forget", id, patience=3600))
+        behind = {id for id in live.keys() & reports.keys() if self._lags(id, reports[id])}
+        for id in behind - self._copying:
+            self._copying.add(id)
+            self._spawn(self._copy_logs(live[id], reports[id]["log_sizes"]))
+        for item in self._dialogue.news(live):
+            if isinstance(item, Ended) and item.outcome == "cancelled" and item.attempt in self._unstartable:
+                self._post(replace(item, outcome="failed_setup", detail=self._unstartable[item.attempt]))
+            elif isinstance(item, Running) or item.attempt not in behind:
+                # An end is recorded only once the whole log is here.
+                self._post(item)
+
+    def _lags(self, id: str, report: gang.Report) -> bool:
+        return any(report["log_sizes"]) and self._copied.get(id) != report["log_sizes"]
+
+    async def _start(self, attempt: Live) -> None:
+        job, attempt.row = attempt.row or self._dispatcher.job(attempt.job), None
+        up = self._attendant.up
+        addresses = [node.address for node in up.nodes]
+        request = requests.request(
+            job, attempt, self._attendant.worker.blueprint, addresses, up.expires_at, time.time()
+        )
+        try:
+            await self._connection.launch("start", request, uploads(self._project))
+        except Unreachable:
+            raise
+        except PoolformError as error:
+            self._unstartable[attempt.id] = str(error)
+            await self._connection.call("cancel", attempt.id, attempt.nodes)
+
+    async def _copy_logs(self, attempt: Live, sizes: list[int]) -> None:
+        try:
+            private_folder(logs.folder(self._project, attempt.job))
+            for rank, (node, size) in enumerate(zip(attempt.nodes, sizes, strict=True)):
+                await self._connection.copy_log(
+                    attempt.id, node, size, logs.path(self._project, attempt.job, attempt.number, rank)
+                )
+        except OSError as error:
+            # A full disk must not keep a job's result from being recorded.
+            log.error("the log of job %s cannot be kept: %s", attempt.job, error)
+        self._copied[attempt.id] = sizes
+        self._copying.remove(attempt.id)
+        self.sync()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._done)
+        return task
+
+    def _done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.warning("%s: %s", self.name, error, exc_info=None if isinstance(error, PoolformError) else error)
+            # A new connection starts the dialogue over, which repeats whatever did not get through.
+            self._connection.close()
+
+
+def salvage(project: Project, attempt: Live, roots: list[Path | None], cause: str) -> Ended:
+    """The end of an attempt whose worker is down. Where the nodes' folders can be read, it may have ended before."""
+    folders = [
+        NodeFolder(root).attempt(attempt.id) for node in attempt.nodes if node < len(roots) and (root := roots[node])
+    ]
+    if len(folders) == attempt.ranks:
+        for rank, folder in enumerate(folders):
+            copy = logs.path(project, attempt.job, attempt.number, rank)
+            with contextlib.suppress(OSError), folder.log.open("rb") as source:
+                private_folder(copy.parent)
+                with copy.open("ab") as file:
+                    source.seek(file.tell())
+                    shutil.copyfileobj(source, file)
+        report = gang.report(attempt.id, [folder.state() for folder in folders], time.time())
+        if report["outcome"] and report["outcome"] not in ("lost", "cancelled"):
+            return Ended(attempt.id, report["outcome"], report["code"], report["detail"], report["ended_ago"])
+    return Ended(attempt.id, "lost", detail=cause)
