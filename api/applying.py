@@ -1,0 +1,130 @@
+"""`apply`, and the other commands that change the intent."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..model.errors import PoolformError, suggest
+from . import planning
+from .context import Context, seconds
+
+if TYPE_CHECKING:
+    from ..stacks.intent import Desire
+    from ..stacks.plan import Plan
+
+
+def refuse_volume_loss(plan: "Plan", delete_volumes: bool) -> None:
+    if plan.doomed_volumes and not delete_volumes:
+        names = ", ".join(f'"{name}"' for name in plan.doomed_volumes)
+        raise PoolformError(
+            f"This would delete the data of volume {names}, so nothing was changed. "
+            "Keep the volume in the spec, or pass --delete-volumes."
+        )
+
+
+def require_approval(plan: "Plan", approve: "Callable[[Plan], bool] | None") -> None:
+    if approve and not approve(plan):
+        raise PoolformError("Not approved. Nothing was changed.")
+
+
+def apply(
+    context: Context,
+    only: str | None,
+    wait: bool,
+    drain_timeout: str | float | None,
+    replace: list[str],
+    delete_volumes: bool,
+    approve: "Callable[[Plan], bool] | None",
+) -> "Plan":
+    drain_seconds = seconds("--drain-timeout", drain_timeout)
+    planned = planning.plan(context, only, True, replace)
+    planning.require_own_store(context, planned.state)
+    refuse_volume_loss(planned.plan, delete_volumes)
+    require_approval(planned.plan, approve)
+    from . import writing
+
+    writing.keep_files(context, planned)
+    wish = planned.wish
+    assert wish
+    workers = planned.state.intent.workers
+    # A worker that drift has left in need of new machines gets them as a new incarnation, and only when idle.
+    drifted = {drift.name for drift in planned.plan.drift if drift.kind == "worker"} & workers.keys()
+    lost = {change.name for change in planned.plan.changes if change.action == "replace"} & drifted
+    wish = dataclasses.replace(wish, replace={**wish.replace, **{name: workers[name].incarnation for name in lost}})
+    moved = planned.preview.drift.keys() | planned.preview.moved
+    repairs = moved & {step.key for step in planned.preview.steps} - lost
+
+    def change(desire: "Desire") -> "Desire":
+        from ..stacks.proposal import propose
+
+        proposed = propose(desire, wish)
+        drain_by = None if drain_seconds is None else time.time() + drain_seconds
+        return proposed.with_intent(proposed.intent.model_copy(update={"drain_by": drain_by}))
+
+    asyncio.run(writing.write_and_await(context, planned.state, "apply", change, wait, only, repairs))
+    return planned.plan
+
+
+def set_stopped(context: Context, pool: str, stopped: bool) -> None:
+    from ..stacks import proposal
+    from . import writing
+
+    state = writing.own_state(context)
+    if pool not in state.intent.pools:
+        raise PoolformError(f'There is no pool "{pool}".{suggest(pool, state.intent.pools) or " Apply first."}')
+    if stopped:
+        proposal.check_can_stop(state.intent, pool)
+
+    def change(desire: "Desire") -> "Desire":
+        pools = desire.intent.pools | {pool: desire.intent.pools[pool].model_copy(update={"stopped": stopped})}
+        return desire.with_intent(desire.intent.model_copy(update={"pools": pools}))
+
+    asyncio.run(writing.write_and_await(context, state, "stop" if stopped else "start", change, True, pool))
+
+
+def fence(context: Context, name: str) -> list[int]:
+    from ..jobs import queue, roster, service
+    from . import writing
+
+    state = writing.own_state(context)
+    if name not in state.intent.workers:
+        raise PoolformError(f'There is no worker "{name}".{suggest(name, state.intent.workers)}')
+    incarnation = state.intent.workers[name].incarnation
+
+    def change(desire: "Desire") -> "Desire":
+        workers = dict(desire.intent.workers)
+        if name in workers and workers[name].incarnation == incarnation:
+            workers[name] = workers[name].model_copy(update={"replace": True})
+        return desire.with_intent(desire.intent.with_workers(workers))
+
+    roster.hold(context.store, [name], only_if_idle=False)
+    with context.store.read() as connection:
+        moved = roster.running_jobs(connection).get(name, [])
+    asyncio.run(writing.write(context, state, "fence", change))
+    # In case it is not as dead as it seemed.
+    with contextlib.suppress(PoolformError, OSError, TimeoutError):
+        asyncio.run(asyncio.wait_for(writing.halt(state, name), 5))
+    with context.store.write() as connection:
+        queue.stop_attempts(connection, [name], "fence", incarnation)
+    service.wake(context.project)
+    return moved
+
+
+def unlock(context: Context, take_store: bool) -> None:
+    from ..stacks.backend import Backend
+    from ..stacks.updates import Writer, machine_lock, read_state
+    from . import writing
+
+    async def run() -> None:
+        state = await read_state(context.project)
+        if state.exists:
+            # A lock whose holder on this machine is alive is refused here.
+            async with machine_lock(context.project, Writer("unlock", on_wait=context.say)):
+                Backend.of(context.project).break_lock()
+        if take_store and state.version:
+            await writing.write(context, await read_state(context.project), "unlock", lambda desire: desire)
+
+    asyncio.run(run())

@@ -1,0 +1,144 @@
+"""Commands that change no stack: `init`, `validate`, `schema` and `doctor`."""
+
+import asyncio
+import os
+import re
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..model.document import read_documents
+from ..model.errors import InvalidFile, PoolformError, Problem
+from ..model.project import SPEC_NAMES, home, spec_document
+from .context import Context
+
+if TYPE_CHECKING:
+    from ..infras.base import Finding
+    from ..model.spec import Spec
+
+_STARTER = """\
+name: {name}
+
+pools:
+  dev:
+    infra: local            # workers on this machine; no account needed
+    workers: 1              # or {{min: 0, max: 4, idle: 10m}} to follow the queue
+    resources: {{cpus: 2}}
+    # setup: pip install numpy
+    # envs: {{BATCH_SIZE: 64}}
+"""
+_SPEC_KEYS = {"pools", "stacks", "backend", "default_pool"}
+
+
+def init(path: Path) -> None:
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", path.absolute().parent.name).strip("-_")[:63] or "project"
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(_STARTER.format(name=f'"{name}"' if name.lower() == "null" else name))
+    except FileExistsError:
+        raise PoolformError(f"{path} exists already. Edit it, or name another file with --file.") from None
+    except OSError as error:
+        raise PoolformError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+def _is_spec(path: Path) -> bool:
+    documents = read_documents(path)
+    keys = documents[0].value.keys() if documents and isinstance(documents[0].value, dict) else set[str]()
+    return (
+        path.name in SPEC_NAMES
+        or bool(keys & _SPEC_KEYS)
+        or (not keys & {"run", "setup", "resources"} and len(documents) == 1)
+    )
+
+
+def validate(path: Path, stack: str, is_spec: bool = False) -> str:
+    """Says what kind of file it is, or raises InvalidFile."""
+    if not is_spec and not _is_spec(path):
+        from ..model.job_file import load_job
+
+        count = len(load_job(path).tasks)
+        return "a valid job file" if count == 1 else f"a valid pipeline of {count} tasks"
+    from ..model.spec_file import load_spec
+
+    problems: list[Problem] = []
+    stacks = spec_document(path, stack).value.get("stacks")
+    for name in dict.fromkeys([stack, *(stacks if isinstance(stacks, dict) else ())]):
+        try:
+            load_spec(path, name)
+        except InvalidFile as error:
+            # Another stack's variables need not be set here.
+            problems += [problem for problem in error.problems if name == stack or "is not set" not in problem.message]
+    if problems:
+        raise InvalidFile(problems)
+    return "a valid spec"
+
+
+def doctor(file: Path | None, stack: str | None) -> "Iterator[Finding]":
+    from ..infras.base import Finding
+    from ..stacks.binary import engine
+
+    try:
+        yield Finding(True, str(engine()))
+    except PoolformError as error:
+        yield Finding(False, str(error))
+        return
+    nearest = next(folder for folder in (home(), *home().parents) if folder.exists())
+    writable = os.access(nearest, os.W_OK)
+    yield Finding(
+        writable, f"{home()} " + ("holds poolform's data" if writable else "is not writable. Set POOLFORM_HOME.")
+    )
+    try:
+        context = Context(file, stack, lambda _: None)
+    except PoolformError:
+        yield Finding(True, "there is no spec here, so no infra was checked")
+        return
+    from ..stacks.backend import Backend
+    from .planning import read_spec
+
+    try:
+        spec = read_spec(context)
+        yield Finding(True, f"{context.file} is valid")
+        applied = Backend.of(context.project).export() is not None
+        yield Finding(
+            True, f"the state of {context.project} " + ("can be read" if applied else "will be made by apply")
+        )
+    except PoolformError as error:
+        yield Finding(False, str(error))
+    else:
+        yield from asyncio.run(_check_infras(spec))
+
+
+async def _check_infras(spec: "Spec") -> "list[Finding]":
+    from ..infras.base import Finding
+    from ..model.blueprint import Keys, Owner
+    from ..stacks.survey import Infras
+
+    uses = [(place, pool.options) for pool in spec.pools.values() for place in pool.places]
+    uses += [(volume.infra, volume.options) for volume in spec.volumes.values()]
+    keys, findings = Keys.generate(), list[Finding]()
+    async with Infras(Owner(keys.mark(), keys, spec.options, uses)) as infras:
+        for name in dict.fromkeys(place.infra for place, _ in uses):
+            try:
+                findings += [Finding(found.ok, f"{name}: {found.message}") for found in await infras[name].doctor()]
+            except PoolformError as error:
+                findings.append(Finding(False, f"{name}: {error}"))
+    return findings
+
+
+def schema(job: bool) -> dict[str, Any]:
+    from ..model import schemas
+
+    return schemas.job_schema() if job else schemas.spec_schema()
+
+
+def pulumi_environment(context: Context) -> dict[str, str]:
+    """The variables with which plain `pulumi` works on this stack. It makes the stack if there is none."""
+    from ..stacks.backend import Backend
+    from ..stacks.binary import engine
+
+    backend = Backend.of(context.project)
+    backend.create()
+    scripts = sysconfig.get_path("scripts")
+    path = os.pathsep.join(dict.fromkeys([*os.get_exec_path(), scripts, os.path.dirname(engine().path)]))
+    return {**backend.location, "PULUMI_SKIP_UPDATE_CHECK": "true", "PATH": path}

@@ -1,0 +1,98 @@
+"""`destroy`."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+
+from ..jobs import queue, roster, service
+from ..jobs.queue import Selection
+from ..model.errors import PoolformError
+from ..model.infras import rules
+from ..stacks.plan import Plan
+from ..stacks.proposal import emptied
+from ..stacks.state import State
+from ..stacks.survey import sweep
+from ..stacks.updates import Writer, machine_lock, read_state
+from . import applying, planning, writing
+from .context import Context
+
+# How long cancelled jobs get to end by themselves before their machines go.
+_CANCEL_PATIENCE = 15
+
+
+def _refuse_unfinished(context: Context) -> None:
+    if (store := context.existing_store) and (ids := roster.unfinished_jobs(store)):
+        named = ", ".join(map(str, ids[:20])) + f" and {len(ids) - 20} more" * (len(ids) > 20)
+        raise PoolformError(
+            f"{context.project} has unfinished jobs: {named}. Wait for them or cancel them, or pass --force to do that."
+        )
+
+
+def _kept_volumes(state: State) -> list[str]:
+    notes: list[str] = []
+    for name, volume in state.intent.volumes.items():
+        if not volume.spec.use_existing:
+            price = rules(volume.spec.infra.infra).volume_price(state.desire.volume(name))
+            cost = "a cost that is unknown" if price is None else f"${price:,.2f} a month"
+            notes.append(f'Volume "{name}" is kept on {volume.spec.infra}, at {cost}. --delete-volumes deletes it.')
+    return notes
+
+
+def plan_destroy(context: Context, part: str | None, delete_volumes: bool) -> planning.Planned:
+    if part:
+        raise PoolformError(f'Destroy takes the whole stack. To delete "{part}" alone, change the spec and apply.')
+    planned = planning.plan_destroy(context, delete_volumes)
+    warnings = (*planned.plan.warnings, *(() if delete_volumes else _kept_volumes(planned.state)))
+    return dataclasses.replace(planned, plan=dataclasses.replace(planned.plan, warnings=warnings))
+
+
+def destroy(context: Context, force: bool, delete_volumes: bool, approve: Callable[[Plan], bool] | None) -> Plan:
+    if not force:
+        _refuse_unfinished(context)
+    planned = plan_destroy(context, None, delete_volumes)
+    planning.require_own_store(context, planned.state)
+    applying.refuse_volume_loss(planned.plan, delete_volumes)
+    applying.require_approval(planned.plan, approve)
+    if planned.state.version:
+        asyncio.run(_tear_down(context, planned, force, delete_volumes))
+    return planned.plan
+
+
+async def _tear_down(context: Context, planned: planning.Planned, force: bool, delete_volumes: bool) -> None:
+    project, store, writer = context.project, context.store, Writer("destroy", on_wait=context.say)
+    # Fails now, before any job is cancelled, if another user's command is at work.
+    async with machine_lock(project, writer):
+        pass
+    if force and (cancelled := queue.cancel(store, Selection(), context.user)):
+        context.say(f"Cancelling {len(cancelled)} unfinished job(s) ...")
+        service.wake(project)
+        deadline = time.monotonic() + _CANCEL_PATIENCE
+        while roster.has_unfinished_jobs(store) and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+    was_running = service.stop(project)
+    try:
+        # With no pools in the store, no job can be submitted from here on.
+        roster.clear(store)
+        if not force:
+            _refuse_unfinished(context)
+        _, errors = await writing.write(
+            context, planned.state, "destroy", lambda desire: desire.with_intent(emptied(desire.intent, delete_volumes))
+        )
+    except PoolformError:
+        if was_running or planned.state.intent.pools:
+            service.wake(project)
+        raise
+    if errors:
+        raise PoolformError(
+            f"{writing.describe_errors(errors)}\nWhat is left is still on record and may still bill. Run destroy again."
+        )
+    async with machine_lock(project, dataclasses.replace(writer, patience=600)):
+        state = await read_state(project)
+        if not state.intent.pools:
+            doomed = [f"volume.{name}" for name in planned.plan.doomed_volumes]
+            for thing in await sweep(project, state.desire.owner, doomed):
+                context.say(f"Removed {thing.description}, which the state had no record of.")
+            queue.abandon(store, "the stack was destroyed")
+            service.stop(project)
+            roster.clear(store)

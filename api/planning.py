@@ -1,0 +1,179 @@
+"""Gathers what a plan depends on: the spec, the files and secrets it names, the state, and the job store."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from ..model.errors import InvalidFile, PoolformError, suggest
+from ..stacks.backend import Backend, Superseded
+from .context import Context
+
+if TYPE_CHECKING:
+    from ..model.spec import Spec
+    from ..stacks.intent import Desire
+    from ..stacks.plan import Plan, Preview, Usage
+    from ..stacks.proposal import Wish
+    from ..stacks.state import State
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Planned:
+    plan: "Plan"
+    state: "State"
+    preview: "Preview"
+    # What it was made from. None for a destroy.
+    wish: "Wish | None"
+
+
+def _state_while(context: Context, meanwhile: Callable[[], T]) -> "tuple[State, T]":
+    """The engine reads the state while Python imports, which takes as long."""
+    with ThreadPoolExecutor(1) as pool:
+        exported = None
+        # The spec's own reader will report this, together with whatever else is wrong.
+        with contextlib.suppress(InvalidFile):
+            exported = pool.submit(Backend.of(context.project).export)
+        result = meanwhile()
+        importlib.import_module("..stacks.engine", __package__)
+        from ..stacks import state
+
+        return state.parse_state(exported.result() if exported else Backend.of(context.project).export()), result
+
+
+def _again_if_superseded(attempt: Callable[[], Planned]) -> Planned:
+    """The scheduler may heal or scale between reading the state and previewing."""
+    for _ in range(10):
+        with contextlib.suppress(Superseded):
+            return attempt()
+    raise PoolformError("The stack keeps changing while it is being planned. Try again in a moment.")
+
+
+def read_spec(context: Context) -> "Spec":
+    from ..model.spec_file import load_spec
+
+    return load_spec(context.file, context.stack)
+
+
+def plan(context: Context, only: str | None, refresh: bool, replace: list[str]) -> Planned:
+    def attempt() -> Planned:
+        state, spec = _state_while(context, lambda: read_spec(context))
+        from ..stacks import proposal, rollout
+
+        usage = usage_of(context, state, state.intent.pools.keys() - spec.pools.keys())
+        wish = make_wish(context, spec, state, usage, only, replace)
+        proposed = proposal.propose(state.desire, wish)
+        return _previewed(context, state, proposed.with_intent(rollout.finished(proposed.intent)), usage, refresh, wish)
+
+    return _again_if_superseded(attempt)
+
+
+def plan_destroy(context: Context, delete_volumes: bool) -> Planned:
+    def attempt() -> Planned:
+        state, _ = _state_while(context, lambda: None)
+        from ..stacks import proposal
+
+        final = state.desire.with_intent(proposal.emptied(state.intent, delete_volumes))
+        return _previewed(context, state, final, usage_of(context, state, state.intent.pools), False, None)
+
+    return _again_if_superseded(attempt)
+
+
+def _previewed(
+    context: Context, state: "State", final: "Desire", usage: "Usage | None", refresh: bool, wish: "Wish | None"
+) -> Planned:
+    from ..stacks import engine
+    from ..stacks.plan import Preview, make_plan
+
+    nothing = not (state.exists or final.intent.workers or final.intent.volumes)
+    preview = Preview() if nothing else engine.preview(Backend.of(context.project), state, final, refresh)
+    return Planned(make_plan(state, final, preview, usage, wish.only if wish else None), state, preview, wish)
+
+
+def sources(context: Context, spec: "Spec", pool: str) -> dict[str, Path]:
+    """A pool's local files, by the path they are unpacked at."""
+    template = spec.pools[pool]
+    named = template.file_mounts | ({"~/sky_workdir": template.workdir} if template.workdir else {})
+    return {target: context.file.parent / os.path.expanduser(source) for target, source in named.items()}
+
+
+def make_wish(
+    context: Context, spec: "Spec", state: "State", usage: "Usage | None", only: str | None, replace: Collection[str]
+) -> "Wish":
+    from ..stacks.proposal import Wish
+
+    intent = state.intent
+    for name in replace:
+        if name not in intent.workers or only not in (None, intent.workers[name].pool):
+            raise PoolformError(f'There is no worker "{name}" to replace.{suggest(name, intent.workers)}')
+    pools = [name for name in spec.pools if only in (None, name)]
+    files: dict[str, dict[str, str]] = {}
+    for pool in pools:
+        if paths := sources(context, spec, pool):
+            from ..stacks.uploads import snapshot
+
+            files[pool] = {target: snapshot(context.project, path, keep=False) for target, path in paths.items()}
+    return Wish(
+        spec,
+        files,
+        {pool: _secrets(pool, spec.pools[pool].secrets, state) for pool in pools},
+        busy=usage.running.keys() if usage else (),
+        broken=usage.unready.keys() if usage else (),
+        replace={name: intent.workers[name].incarnation for name in replace},
+        only=only,
+    )
+
+
+def _secrets(pool: str, names: Collection[str], state: "State") -> dict[str, str]:
+    """A secret that is not exported keeps the value it has, so that only whoever changes it needs to know it."""
+    intent = state.intent
+    stored = intent.revisions[intent.pools[pool].revision].secrets if pool in intent.pools else {}
+    known = {name: state.desire.secrets[digest] for name, digest in stored.items()} | dict(os.environ)
+    if missing := [name for name in names if name not in known]:
+        raise PoolformError(f'Pool "{pool}" lists the secret {missing[0]}, which is not set. Export it first.')
+    return {name: known[name] for name in names}
+
+
+def is_own_store(context: Context, state: "State") -> bool:
+    """A stack with no pools has no jobs to lose sight of, so any store may take it."""
+    if not state.intent.store or not (state.intent.pools or state.intent.workers):
+        return True
+    store = context.existing_store
+    return bool(store and store.stack().id == state.intent.store)
+
+
+def require_own_store(context: Context, state: "State") -> None:
+    if not is_own_store(context, state):
+        raise PoolformError(
+            f"The jobs of {context.project} are in another job store, on the machine of {state.intent.applied_by}. "
+            'Run this there. If that store is lost for good, "poolform unlock --store" gives the stack to this one.'
+        )
+
+
+def usage_of(context: Context, state: "State", deleted_pools: Collection[str]) -> "Usage | None":
+    from ..stacks.plan import Usage
+
+    if not is_own_store(context, state):
+        return None
+    if not (store := context.existing_store):
+        return Usage({}, {}, {})
+    from ..jobs import roster, schema, service
+
+    with store.read() as connection:
+        running, waiting = roster.running_jobs(connection), roster.waiting_jobs(connection, deleted_pools)
+        rows, pools = roster.rows(connection, schema.workers), roster.rows(connection, schema.pools)
+    unready: dict[str, str] = {}
+    for name, worker in state.intent.workers.items():
+        row, pool = rows.get(name), state.intent.pools.get(worker.pool)
+        if row and row["status"] == "FAILED":
+            unready[name] = f"it has failed, and is tried again: {str(row['reason']).splitlines()[0]}"
+        elif (not row or row["status"] in ("PROVISIONING", "SETTING_UP")) and not worker.stopped:
+            # In a pool that scales, or while a scheduler is at it, a worker on its way is no news.
+            fixed = pool and not pool.job and pool.scale.min == pool.scale.max
+            unready |= {name: "its set-up has not been finished"} if fixed and not service.pid(context.project) else {}
+    return Usage(running, waiting, unready, {name for name, row in pools.items() if row["halted"]})

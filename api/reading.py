@@ -1,0 +1,138 @@
+"""Reading jobs, their logs and workers' set-up logs, and waiting for them."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+from ..jobs import listing, logs, roster, schema, service
+from ..jobs.lifecycle import UNFINISHED
+from ..jobs.listing import Attempt, Event, Job
+from ..jobs.queue import Selection
+from ..jobs.store import Store
+from ..model.errors import PoolformError, suggest
+from .context import Context, seconds
+
+
+@dataclass(frozen=True)
+class History:
+    attempts: list[Attempt]
+    events: list[Event]
+    last_output_at: datetime | None
+
+
+def store_with_jobs(context: Context) -> Store:
+    if not (store := context.existing_store):
+        raise PoolformError(f'{context.project} has no jobs, and no pools. Run "poolform apply" first.')
+    return store
+
+
+def jobs(context: Context, ids: list[int], name: str | None, pool: str | None, everything: bool) -> list[Job]:
+    if not (context.existing_store or ids or pool):
+        return []
+    store = store_with_jobs(context)
+    if service.has_died(context.project) and roster.has_unfinished_jobs(store):
+        service.wake(context.project)
+    return listing.list_jobs(store, Selection(ids, name, pool), everything, bool(service.pid(context.project)))
+
+
+def history(context: Context, id: int) -> History:
+    _, attempts, events = listing.history(store_with_jobs(context), id)
+    written = logs.last_output(context.project, id)
+    return History(attempts, events, listing.moment(written) if written else None)
+
+
+def _pauses(context: Context) -> Iterator[None]:
+    """Short at first, for short jobs. It starts a scheduler if there is none, since nothing would change without."""
+    began = checked = time.monotonic() - 1
+    while True:
+        yield
+        if time.monotonic() > checked + 1 and not service.pid(context.project):
+            service.wake(context.project)
+            checked = time.monotonic()
+        time.sleep(min(0.2, (time.monotonic() - began) / 100))
+
+
+def wait(context: Context, ids: list[int], name: str | None, timeout: str | float | None) -> list[Job]:
+    limit, began = seconds("--timeout", timeout), time.monotonic()
+    store = store_with_jobs(context)
+    awaited = list(listing.statuses(store, Selection(ids, name))) if ids or name else roster.unfinished_jobs(store)
+    if name and not awaited:
+        raise PoolformError(f'There is no job named "{name}". "poolform jobs --all" lists the jobs of this stack.')
+    left = awaited
+    for _ in _pauses(context):
+        if not (left := _from_first_unfinished(store, left)):
+            break
+        if limit is not None and time.monotonic() > began + limit:
+            raise PoolformError(f"Timed out. Job {left[0]} has not ended, and goes on.")
+    return listing.list_jobs(store, Selection(awaited), True) if awaited else []
+
+
+def _from_first_unfinished(store: Store, ids: list[int]) -> list[int]:
+    """Looks no further than it must, so that waiting for many jobs costs no more than waiting for a few."""
+    for start in range(0, len(ids), 50):
+        statuses = listing.statuses(store, Selection(ids[start : start + 50]))
+        for offset, status in enumerate(statuses.values()):
+            if status in UNFINISHED:
+                return ids[start + offset :]
+    return []
+
+
+def _skip_to_tail(readers: list[list[logs.Reader]], tail: int | None) -> None:
+    """`tail` lines of each rank, counted back through the attempts."""
+    if tail is not None and tail < 0:
+        raise PoolformError(f"--tail must be a number of lines, but is {tail}.")
+    for ranks in reversed(readers) if tail is not None else ():
+        tail = (tail or 0) - max((reader.skip_to_last(tail or 0) for reader in ranks), default=0)
+
+
+def job_log(context: Context, id: int, follow: bool, tail: int | None) -> Iterator[bytes]:
+    store = store_with_jobs(context)
+    readers: list[list[logs.Reader]] = []
+    current = announced = 0
+    for turn, _ in enumerate(_pauses(context)):
+        status, attempts, _ = listing.history(store, id)
+        for attempt in attempts[len(readers) :]:
+            readers.append(
+                logs.readers([logs.path(context.project, id, attempt.number, r) for r in range(attempt.ranks)])
+            )
+        if turn == 0:
+            _skip_to_tail(readers, tail)
+        last_turn = not follow or status not in UNFINISHED
+        for attempt, ranks in zip(attempts[current:], readers[current:], strict=True):
+            if attempt.number > max(announced, 1):
+                context.say(f"Job {id}, attempt {attempt.number}, on {attempt.worker}:")
+            announced = attempt.number
+            for reader in ranks:
+                yield from reader.read(final=last_turn or attempt.ended_at is not None)
+            current += attempt.ended_at is not None
+        if last_turn:
+            ended = attempts[-1].ended_at if attempts else None
+            if (
+                ended
+                and not logs.folder(context.project, id).exists()
+                and logs.may_be_pruned(context.project, ended.timestamp())
+            ):
+                context.say(f"Job {id} printed nothing, or its log has been pruned.")
+            return
+
+
+def setup_log(context: Context, worker: str, follow: bool, tail: int | None) -> Iterator[bytes]:
+    folder, store = context.project.setup_logs / worker, store_with_jobs(context)
+    readers: list[logs.Reader] = []
+    while True:
+        with store.read() as connection:
+            rows = roster.rows(connection, schema.workers)
+        known = {*rows, *(path.name for path in context.project.setup_logs.glob("*"))}
+        if worker not in known:
+            raise PoolformError(f'There is no job or worker "{worker}".{suggest(worker, known)}')
+        if not readers:
+            ranks = 1 + max((int(path.name) for path in folder.glob("*")), default=-1)
+            readers = logs.readers([folder / str(rank) for rank in range(ranks)])
+            _skip_to_tail([readers], tail)
+        over = not follow or worker not in rows or rows[worker]["status"] not in ("PROVISIONING", "SETTING_UP")
+        for reader in readers:
+            yield from reader.read(final=over)
+        if over:
+            return
+        time.sleep(0.2)

@@ -1,0 +1,193 @@
+"""The public class. Each method imports what it needs, so that reading jobs never loads Pulumi."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .context import Context
+
+if TYPE_CHECKING:
+    from ..jobs.listing import Job
+    from ..stacks.plan import Plan
+    from .overview import PoolStatus, VolumeStatus
+    from .reading import History
+
+# As in a spec: "90s", "1h30m", or a number of seconds.
+Time = str | float | None
+Ids = int | Iterable[int]
+
+
+def _ids(ids: Ids) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids)
+
+
+class Stack:
+    """One deployed copy of a spec. Whatever the user can act on is raised as PoolformError.
+
+    `file` and `stack` have the command line's defaults. `progress` gets each line of progress and each notice.
+    """
+
+    def __init__(
+        self,
+        file: str | os.PathLike[str] | None = None,
+        stack: str | None = None,
+        *,
+        progress: Callable[[str], None] | None = None,
+    ) -> None:
+        self._context = Context(file, stack, progress or (lambda _: None))
+
+    def plan(
+        self, *, pool: str | None = None, refresh: bool = True, destroy: bool = False, replace: Iterable[str] = ()
+    ) -> "Plan":
+        """What `apply`, or `destroy`, would do. It writes nothing."""
+        if destroy:
+            from . import destroying
+
+            return destroying.plan_destroy(self._context, pool or next(iter(replace), None), delete_volumes=False).plan
+        from . import planning
+
+        return planning.plan(self._context, pool, refresh, list(replace)).plan
+
+    def apply(
+        self,
+        *,
+        pool: str | None = None,
+        wait: bool = True,
+        drain_timeout: Time = None,
+        replace: Iterable[str] = (),
+        delete_volumes: bool = False,
+        approve: "Callable[[Plan], bool] | None" = None,
+    ) -> "Plan":
+        """Makes it so, and returns the plan when the workers are ready. `approve` sees it first, and may refuse."""
+        from . import applying
+
+        return applying.apply(self._context, pool, wait, drain_timeout, list(replace), delete_volumes, approve)
+
+    def destroy(
+        self, *, force: bool = False, delete_volumes: bool = False, approve: "Callable[[Plan], bool] | None" = None
+    ) -> "Plan":
+        """Deletes every worker. `force` cancels unfinished jobs first."""
+        from . import destroying
+
+        return destroying.destroy(self._context, force, delete_volumes, approve)
+
+    def stop(self, pool: str) -> None:
+        """Stops a pool's machines once they are idle, and keeps their disks."""
+        from . import applying
+
+        applying.set_stopped(self._context, pool, True)
+
+    def start(self, pool: str) -> None:
+        from . import applying
+
+        applying.set_stopped(self._context, pool, False)
+
+    def fence(self, worker: str) -> list[int]:
+        """On your word that a worker is dead, replaces it. Returns its jobs, which run again."""
+        from . import applying
+
+        return applying.fence(self._context, worker)
+
+    def status(self, pool: str | None = None) -> "list[PoolStatus]":
+        from . import overview
+
+        return overview.status(self._context, pool)
+
+    def volumes(self) -> "list[VolumeStatus]":
+        from . import overview
+
+        return overview.volumes(self._context)
+
+    def submit(
+        self,
+        command: str | Sequence[str] | None = None,
+        *,
+        file: str | os.PathLike[str] | None = None,
+        pool: str | None = None,
+        infra: str | None = None,
+        name: str | None = None,
+        priority: int | None = None,
+        cpus: str | float | None = None,
+        memory: str | float | None = None,
+        gpus: str | float | None = None,
+        num_nodes: int | None = None,
+        workdir: str | os.PathLike[str] | None = None,
+        envs: Mapping[str, str] | None = None,
+        secrets: Mapping[str, str] | None = None,
+        num_jobs: int = 1,
+        after: Ids = (),
+        timeout: Time = None,
+        max_restarts: int | None = None,
+        dry_run: bool = False,
+    ) -> list[int]:
+        """Queues a shell line, an argument list or a job file. Returns the ids once they are safe on disk."""
+        import shlex
+
+        from ..model.job_file import Overrides
+        from . import submitting
+
+        overrides = Overrides(
+            *(name, pool, infra, priority, cpus, memory, gpus, num_nodes),
+            workdir=None if workdir is None else os.fspath(workdir),
+            timeout=timeout,
+            max_restarts=max_restarts,
+            run=command if isinstance(command, str | None) else shlex.join(command),
+            envs=envs or {},
+            secrets=secrets or {},
+        )
+        return submitting.submit(self._context, Path(file) if file else None, overrides, num_jobs, _ids(after), dry_run)
+
+    def jobs(
+        self, ids: Ids = (), *, name: str | None = None, pool: str | None = None, all: bool = False
+    ) -> "list[Job]":
+        """The jobs named; else those that are unfinished and the last 50 that ended, or `all`."""
+        from . import reading
+
+        return reading.jobs(self._context, _ids(ids), name, pool, all)
+
+    def history(self, id: int) -> "History":
+        """Every attempt and event of a job."""
+        from . import reading
+
+        return reading.history(self._context, id)
+
+    def logs(self, source: int | str, *, follow: bool = False, tail: int | None = None) -> Iterator[bytes]:
+        """The output of a job, over all its attempts, or of a worker's set-up."""
+        from . import reading
+
+        if isinstance(source, int):
+            return reading.job_log(self._context, source, follow, tail)
+        return reading.setup_log(self._context, source, follow, tail)
+
+    def wait(self, ids: Ids = (), *, name: str | None = None, timeout: Time = None) -> "list[Job]":
+        """Returns the jobs once all have ended. With no ids or name, it waits for all that are unfinished."""
+        from . import reading
+
+        return reading.wait(self._context, _ids(ids), name, timeout)
+
+    def cancel(
+        self,
+        ids: Ids = (),
+        *,
+        name: str | None = None,
+        pool: str | None = None,
+        all: bool = False,
+        all_users: bool = False,
+        approve: Callable[[list[int]], bool] | None = None,
+    ) -> list[int]:
+        """Returns the jobs that were still unfinished. Without ids it takes only your own, unless `all_users`."""
+        from . import steering
+
+        return steering.cancel(self._context, _ids(ids), name, pool, all, all_users, approve)
+
+    def set_priority(self, id: int, priority: int) -> None:
+        from . import steering
+
+        steering.set_priority(self._context, id, priority)
+
+    def retry(self, ids: Ids = (), *, name: str | None = None, failed: bool = False) -> dict[int, int]:
+        """Submits ended jobs again, with the same ranks. Returns the new ids by the old."""
+        from . import steering
+
+        return steering.retry(self._context, _ids(ids), name, failed)

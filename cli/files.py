@@ -1,0 +1,83 @@
+"""Commands about files and this machine."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..model.errors import InvalidFile, Problem
+from .common import File, StackName, open_context, paint, printable, say
+
+app = typer.Typer()
+
+
+@app.command()
+def init(file: File = None, stack: StackName = None) -> None:
+    """Write a starter spec."""
+    from ..api import checking
+
+    path = file or Path(os.environ.get("POOLFORM_FILE") or "poolform.yaml")
+    checking.init(path)
+    print(f"Wrote {path}.")
+    say("Next: poolform plan, poolform apply, poolform run -- echo hello")
+
+
+@app.command()
+def validate(
+    files: Annotated[list[Path] | None, typer.Argument(help="Specs or job files. Default: the spec.")] = None,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Check specs and job files, without a network."""
+    from ..api import checking
+
+    problems: list[Problem] = []
+    for path in files or [None]:
+        context = open_context(path or file, stack)
+        try:
+            print(f"{context.file}: {checking.validate(context.file, context.stack, is_spec=not files and not file)}")
+        except InvalidFile as error:
+            problems += error.problems
+    if problems:
+        raise InvalidFile(problems)
+
+
+@app.command()
+def schema(
+    job: Annotated[bool, typer.Option("--job", help="Of a job file instead.")] = False,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Print the JSON Schema of the spec, for editors."""
+    import json
+
+    from ..api import checking
+
+    print(json.dumps(checking.schema(job), indent=2))
+
+
+@app.command()
+def doctor(file: File = None, stack: StackName = None) -> None:
+    """Check the engine, the state and each infra's credentials."""
+    from ..api import checking
+
+    sound = True
+    for finding in checking.doctor(file, stack):
+        mark = paint("ok  ", "green") if finding.ok else paint("FAIL", "red")
+        print(mark, printable(finding.message, keep_lines=True), flush=True)
+        sound &= finding.ok
+    raise typer.Exit(0 if sound else 1)
+
+
+@app.command()
+def env(file: File = None, stack: StackName = None) -> None:
+    """Print the variables that point plain pulumi at this stack."""
+    from ..api import checking
+
+    variables = checking.pulumi_environment(open_context(file, stack))
+    if "PULUMI_CONFIG_PASSPHRASE_FILE" in variables:
+        print("unset PULUMI_CONFIG_PASSPHRASE")
+    for name, value in variables.items():
+        print(f"export {name}={shlex.quote(value)}")

@@ -1,0 +1,61 @@
+"""The `poolform` command."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..model.errors import InvalidFile, PoolformError
+from . import files, jobs, pools, scheduler
+from .common import ChangesPending, printable
+
+app = typer.Typer(
+    help="Declarative GPU and TPU pools: plan, apply, run jobs, destroy.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for group in (files, pools, jobs):
+    app.add_typer(group.app)
+app.add_typer(scheduler.app, name="scheduler")
+
+
+@app.callback(invoke_without_command=True)
+def options(
+    file: Annotated[Path | None, typer.Option("--file", "-f", hidden=True)] = None,
+    stack: Annotated[str | None, typer.Option("--stack", "-s", hidden=True)] = None,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        import importlib.metadata
+
+        print(importlib.metadata.version("poolform"))
+    # Both may also come before the command's name.
+    os.environ.update(
+        {name: str(value) for name, value in (("POOLFORM_FILE", file), ("POOLFORM_STACK", stack)) if value}
+    )
+
+
+def main() -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app(prog_name="poolform")
+    except ChangesPending:
+        sys.exit(2)
+    except SystemExit as ending:
+        # typer's 2 for a usage error would read as "the plan has changes". A job's own 2 comes as JobEnded.
+        sys.exit(1 if ending.code == 2 else ending.code)
+    except jobs.JobEnded as ending:
+        sys.exit(ending.code)
+    except InvalidFile as error:
+        sys.exit("\n".join(f"Error: {printable(str(problem))}" for problem in error.problems))
+    except PoolformError as error:
+        sys.exit(f"Error: {printable(str(error), keep_lines=True)}")
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            print(f"Error: {error.filename or 'poolform'}: {error.strerror or error}.", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,202 @@
+"""Commands about pools and volumes."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from . import common
+from .common import File, Json, StackName, Yes, open_stack, print_json, print_table, printable, say
+from .plan_text import plan_lines
+
+if TYPE_CHECKING:
+    from ..api import Plan
+
+app = typer.Typer()
+
+OnlyPool = Annotated[str | None, typer.Option("--pool", help="Only this pool, and the volumes it mounts.")]
+Replace = Annotated[list[str] | None, typer.Option("--replace", metavar="WORKER", help="Give it new machines.")]
+DeleteVolumes = Annotated[bool, typer.Option("--delete-volumes", help="Allow volumes and their data to be deleted.")]
+Pool = Annotated[str, typer.Argument(help="The pool's name.")]
+Worker = Annotated[str, typer.Argument(help="The worker's name, such as dev-0.")]
+
+
+def _show(plan: "Plan") -> None:
+    print("\n".join(plan_lines(plan)), flush=True)
+
+
+def _approval(yes: bool, question: str) -> "Callable[[Plan], bool]":
+    def approve(plan: "Plan") -> bool:
+        _show(plan)
+        return yes or not plan.changes or common.ask(question)
+
+    return approve
+
+
+@app.command()
+def plan(
+    detailed_exitcode: Annotated[
+        bool, typer.Option("--detailed-exitcode", help="Exit 2 if there are changes.")
+    ] = False,
+    as_json: Json = False,
+    no_refresh: Annotated[bool, typer.Option("--no-refresh", help="Do not look for drift.")] = False,
+    destroy: Annotated[bool, typer.Option("--destroy", help="Show what destroy would do.")] = False,
+    pool: OnlyPool = None,
+    replace: Replace = None,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Show what apply would do, drift included."""
+    result = open_stack(file, stack).plan(pool=pool, refresh=not no_refresh, destroy=destroy, replace=replace or ())
+    print_json(result.as_json()) if as_json else _show(result)
+    if detailed_exitcode and result.changes:
+        raise common.ChangesPending
+
+
+@app.command()
+def apply(
+    yes: Yes = False,
+    no_wait: Annotated[bool, typer.Option("--no-wait", help="Leave set-up and draining to the scheduler.")] = False,
+    drain_timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="After this long, move jobs that hold up a change.")
+    ] = None,
+    replace: Replace = None,
+    delete_volumes: DeleteVolumes = False,
+    pool: OnlyPool = None,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Make the pools as the spec says, and wait until the workers are ready."""
+    common.require_terminal(yes, "apply")
+    done = open_stack(file, stack).apply(
+        pool=pool,
+        wait=not no_wait,
+        drain_timeout=drain_timeout,
+        replace=replace or (),
+        delete_volumes=delete_volumes,
+        approve=_approval(yes, "Apply this plan?"),
+    )
+    if no_wait:
+        print("The change is recorded, and the scheduler carries it out. Follow it with: poolform status")
+    elif done.changes:
+        counts = zip(done.summary.values(), ("created", "updated", "replaced", "deleted"), strict=True)
+        print(f"Apply complete: {', '.join(f'{count} {verb}' for count, verb in counts)}.")
+
+
+@app.command()
+def destroy(
+    yes: Yes = False,
+    force: Annotated[bool, typer.Option("--force", help="Cancel unfinished jobs first.")] = False,
+    delete_volumes: DeleteVolumes = False,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Delete every worker of the stack. Volumes are kept."""
+    common.require_terminal(yes, "destroy")
+    approve = _approval(yes, "Destroy all of this?")
+    done = open_stack(file, stack).destroy(force=force, delete_volumes=delete_volumes, approve=approve)
+    print(f"Destroy complete: {done.summary['delete']} deleted.")
+
+
+@app.command()
+def status(
+    pool: Annotated[str | None, typer.Argument(help="Only this pool.")] = None,
+    as_json: Json = False,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Show pools, workers and their use."""
+    pools = open_stack(file, stack).status(pool)
+    if as_json:
+        return print_json({"format_version": "1.0", "pools": pools})
+    if not pools:
+        return say('There are no pools. "poolform apply" makes them.')
+    for index, each in enumerate(pools):
+        scale = f" of {each.min_workers} to {each.max_workers}" * (each.min_workers < each.max_workers)
+        print(
+            "\n" * bool(index)
+            + printable(f"Pool {each.name} on {each.infra}: {each.state}, {len(each.workers)}{scale} worker(s)")
+        )
+        rows = [
+            (
+                w.name,
+                w.status,
+                w.infra,
+                w.resources,
+                f"{w.cpus_in_use:g}",
+                f"{w.gpus_in_use:g}",
+                ",".join(map(str, w.jobs)),
+            )
+            for w in each.workers
+        ]
+        if rows:
+            print_table(("WORKER", "STATUS", "INFRA", "RESOURCES", "CPUS USED", "GPUS USED", "JOBS"), rows)
+        notes = [f"{worker.name}: {worker.reason}" for worker in each.workers if worker.reason]
+        for note in dict.fromkeys(filter(None, (each.reason, *notes))):
+            print(printable(note, keep_lines=True))
+    return None
+
+
+@app.command()
+def volumes(as_json: Json = False, file: File = None, stack: StackName = None) -> None:
+    """Show volumes and what uses them."""
+    from ..model.quantities import approximate_size
+
+    found = open_stack(file, stack).volumes()
+    if as_json:
+        return print_json(found)
+    if not found:
+        return say("There are no volumes.")
+    rows = [
+        (
+            *(volume.name, volume.infra, volume.size and approximate_size(volume.size)),
+            "unknown" if volume.monthly_cost is None else f"${volume.monthly_cost:,.2f}",
+            *(", ".join(volume.workers), ", ".join(volume.other_users), volume.id),
+        )
+        for volume in found
+    ]
+    return print_table(("VOLUME", "INFRA", "SIZE", "A MONTH", "WORKERS", "OTHER USERS", "ID"), rows)
+
+
+@app.command()
+def stop(pool: Pool, file: File = None, stack: StackName = None) -> None:
+    """Stop a pool's machines once they are idle, and keep their disks."""
+    open_stack(file, stack).stop(pool)
+    print(f"Pool {pool} is stopped.")
+
+
+@app.command()
+def start(pool: Pool, file: File = None, stack: StackName = None) -> None:
+    """Start a stopped pool."""
+    open_stack(file, stack).start(pool)
+    print(f"Pool {pool} is ready.")
+
+
+@app.command()
+def fence(worker: Worker, yes: Yes = False, file: File = None, stack: StackName = None) -> None:
+    """Declare a worker dead, so that its jobs may run elsewhere."""
+    import sys
+
+    question = f"If {worker} is alive but cut off, its jobs will run twice at once. Is it dead?"
+    if not yes and sys.stdin.isatty() and not common.ask(question):
+        raise typer.Exit(1)
+    moved = open_stack(file, stack).fence(worker)
+    print(
+        f"{worker} is fenced, and will be replaced."
+        + f" Job {', '.join(map(str, moved))} will run again." * bool(moved)
+    )
+
+
+@app.command()
+def unlock(
+    store: Annotated[bool, typer.Option("--store", help="Also give the stack to this machine's job store.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Release the lock of an update that died on another machine."""
+    from ..api import applying
+
+    context = common.open_context(file, stack)
+    applying.unlock(context, store)
+    print(f"{context.project} is not locked.")

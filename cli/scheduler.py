@@ -1,0 +1,35 @@
+"""Commands about the scheduler."""
+
+import typer
+
+from .common import File, Json, StackName, open_context, print_json
+
+app = typer.Typer(help="The process that runs the queue. It starts by itself when needed.", no_args_is_help=True)
+
+
+@app.command()
+def run(file: File = None, stack: StackName = None) -> None:
+    """Run the scheduler in the foreground."""
+    from ..api import scheduling
+
+    scheduling.run(open_context(file, stack))
+
+
+@app.command()
+def status(as_json: Json = False, file: File = None, stack: StackName = None) -> None:
+    """Say whether the scheduler is running."""
+    from ..api import scheduling
+
+    found = scheduling.status(open_context(file, stack))
+    if as_json:
+        print_json(found)
+    else:
+        print(f"Running, with pid {found['pid']}. Its log is {found['log']}" if found["running"] else "Not running.")
+
+
+@app.command()
+def stop(file: File = None, stack: StackName = None) -> None:
+    """Stop the scheduler. Running jobs go on, and are recorded when it is back."""
+    from ..api import scheduling
+
+    print("Stopped." if scheduling.stop(open_context(file, stack)) else "Not running.")
