@@ -1,0 +1,110 @@
+"""What every infra must do. An infra's test calls `check_contract` with a `Subject`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tests.harness import processes_of, until
+
+AWKWARD = "a \"b\" 'c' \\d $HOME `e`\nf"
+SECRET = "marker-4f1c9a7e"
+
+
+@dataclass
+class Subject:
+    # The spec's entry for a pool, without `workers`, `setup`, `envs` and `secrets`.
+    pool: dict
+    # The identity of each machine, and of anything else, that would be billed or left behind now.
+    ledger: Callable[[], set]
+    # Ends a machine of this worker from outside, as a preemption does. Gets the worker's status.
+    lose: Callable
+    # The spec's other top-level keys.
+    top_level: dict = field(default_factory=dict)
+    can_stop: bool = True
+    # False where a machine that is lost comes back by itself, so that a plan never sees it.
+    shows_drift: bool = True
+
+
+def check_contract(project, subject, monkeypatch):
+    stack = project.stack
+    monkeypatch.setenv("TOKEN", SECRET)
+
+    def write(workers, version):
+        own = {
+            "workers": workers,
+            "setup": f"echo {version} > ~/version",
+            "envs": {"AWKWARD": AWKWARD},
+            "secrets": ["TOKEN"],
+        }
+        project.write(pools={"pool": subject.pool | own}, **subject.top_level)
+
+    def statuses():
+        return {name: worker.status for name, worker in project.workers().items()}
+
+    try:
+        # Create. A plan makes nothing, and after apply it is empty.
+        write(1, "one")
+        assert project.changes() == {"pool-0": "create"}
+        assert not subject.ledger()
+        stack.apply()
+        first = subject.ledger()
+        assert first and statuses() == {"pool-0": "READY"}
+        assert stack.plan().changes == ()
+
+        # Run a job.
+        output = project.run(
+            'cat ~/version; printf "%s|" "$AWKWARD" "${#TOKEN}" "$POOLFORM_WORKER"; python -c "import ray"'
+        )
+        assert output == f"one\n{AWKWARD}|{len(SECRET)}|pool-0|"
+
+        # Grow and roll at once: the first machine is kept, and both get the new set-up.
+        write(2, "two")
+        assert {change.name: change.action for change in stack.apply().changes if change.kind == "worker"} == {
+            "pool-0": "update",
+            "pool-1": "create",
+        }
+        assert first < subject.ledger()
+        hold = 'cat ~/version; [ "$POOLFORM_ATTEMPT" -gt 1 ] || exec sleep 600'
+        jobs = stack.submit(hold, num_jobs=2)
+        placed = {project.await_job(id, "RUNNING").worker: id for id in jobs}
+        until(lambda: [project.log(id) for id in jobs] == ["two\n", "two\n"])
+
+        # Shrink. The idle worker goes, though it has the lower number.
+        stack.cancel(placed["pool-0"])
+        project.await_job(placed["pool-0"], "CANCELLED")
+        write(1, "two")
+        assert {change.name: change.action for change in stack.apply().changes if change.kind == "worker"} == {
+            "pool-0": "delete"
+        }
+        assert statuses() == {"pool-1": "READY"}
+        survivor = placed["pool-1"]
+        assert (project.job(survivor).status, project.job(survivor).attempts) == ("RUNNING", 1)
+
+        # Lose the worker under its job. The scheduler heals the pool, and the job runs again.
+        subject.lose(project.workers()["pool-1"])
+        project.await_job(survivor, "SUCCEEDED", recoveries=1)
+        assert project.log(survivor) == "two\ntwo\n"
+        until(lambda: statuses() == {"pool-1": "READY"})
+
+        # Drift, with no scheduler to heal it.
+        project.cli("scheduler", "stop")
+        if subject.shows_drift:
+            subject.lose(project.workers()["pool-1"])
+            until(lambda: statuses() != {"pool-1": "READY"})
+            repaired = stack.apply()
+            assert [drift.name for drift in repaired.drift] == ["pool-1"]
+            assert [change.name for change in repaired.changes if change.kind == "worker"] == ["pool-1"]
+            assert statuses() == {"pool-1": "READY"}
+
+        if subject.can_stop:
+            stack.stop("pool")
+            assert statuses() == {"pool-1": "STOPPED"}
+            stack.start("pool")
+        assert project.run("cat ~/version") == "two\n"
+        final = stack.plan()
+        assert (final.changes, final.drift) == ((), ())
+        assert project.files_with(SECRET) == []
+    finally:
+        stack.destroy(force=True)
+    assert not subject.ledger()
+    assert stack.status() == []
+    until(lambda: not processes_of(project.home), timeout=20, what=lambda: processes_of(project.home))
