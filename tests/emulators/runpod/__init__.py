@@ -1,0 +1,10 @@
+"""An emulator of RunPod's v2 API and of its two GraphQL create mutations.
+
+`RunPod()` has pods that exist only in the API. With `RunPod(Containers(folder))` each pod is a fake machine.
+"""
+
+from .containers import Containers
+from .pod import Pace
+from .server import RunPod
+
+__all__ = ["Containers", "Pace", "RunPod"]
