@@ -1,0 +1,244 @@
+"""Pods, Instant Clusters, network volumes and registry logins on RunPod.
+
+`mark` goes into each object's name, and a create that was cut short finds its object again by it. So no two stacks
+in one RunPod account may use the same mark.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pulumi
+
+from ..model.blueprint import VolumeBlueprint, WorkerBlueprint, registry_login
+from ..model.infras import runpod as rules
+from .base import InfraComponents, OwnResource
+
+__all__ = ["NetworkVolume", "RunPodCluster", "RunPodPod", "RunPodRegistryLogin"]
+
+
+def _given(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in inputs.items() if value is not None}
+
+
+class NetworkVolume(pulumi.ComponentResource):
+    """A volume that can grow, but is never replaced. One with `existing_name` is adopted, and left as it is."""
+
+    volume_id: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        data_center: str,
+        size_gb: int | None = None,
+        high_performance: bool = False,
+        existing_name: str | None = None,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        if size_gb is None and existing_name is None:
+            raise ValueError(f"{name} needs size_gb or existing_name")
+        super().__init__("poolform:index:NetworkVolume", name, None, opts)
+        self.data_center = data_center.upper()
+        inputs = {
+            "mark": mark,
+            "key": name.removeprefix("volume."),
+            "dataCenter": self.data_center,
+            "sizeGb": size_gb,
+            "tier": "HIGH_PERFORMANCE" if high_performance else "STANDARD",
+            "existingName": existing_name,
+        }
+        child = pulumi.ResourceOptions(parent=self)
+        self.volume_id = OwnResource("runpod:NetworkVolume", f"{name}/volume", _given(inputs), child).id
+        self.register_outputs({})
+
+
+class RunPodRegistryLogin(pulumi.ComponentResource):
+    """A login for private images. RunPod cannot change one, so a new password replaces it and the pods that use it."""
+
+    registry_id: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        username: pulumi.Input[str],
+        password: pulumi.Input[str],
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:RunPodRegistryLogin", name, None, opts)
+        identity = {"mark": mark, "key": name, "incarnation": 1}
+        self.registry_id = _login(identity, username, password, pulumi.ResourceOptions(parent=self))
+        self.register_outputs({})
+
+
+def _login(
+    identity: Mapping[str, Any], username: pulumi.Input[str], password: pulumi.Input[str], opts: pulumi.ResourceOptions
+) -> pulumi.Output[str]:
+    inputs = {**identity, "username": pulumi.Output.secret(username), "password": pulumi.Output.secret(password)}
+    return OwnResource("runpod:RegistryLogin", f"{identity['key']}/login", inputs, opts).id
+
+
+def _placement(data_center: str | None, country: str | None, volume: NetworkVolume | None, path: str) -> dict[str, Any]:
+    data_center = data_center and data_center.upper()
+    if volume is None:
+        return {"dataCenter": data_center, "country": country and country.upper()}
+    if data_center not in (None, volume.data_center):
+        raise ValueError(f"a pod in {data_center} cannot mount a volume in {volume.data_center}")
+    return {"dataCenter": volume.data_center, "volumeId": volume.volume_id, "volumePath": path}
+
+
+class RunPodPod(pulumi.ComponentResource):
+    """One pod, with `gpu` (RunPod's id) or else the `instance_type` of a CPU pod, such as cpu3c-2-4.
+
+    With `public_key` it runs an sshd in place of the image's command. `bid_per_gpu` makes it a spot pod. `login` is a
+    RunPodRegistryLogin, or a username and password that serve this pod until it is replaced.
+    RunPod shows `env` in clear.
+    """
+
+    pod_id: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        gpu: str | None = None,
+        gpu_count: int = 1,
+        instance_type: str | None = None,
+        community: bool = False,
+        cuda: str | None = None,
+        bid_per_gpu: float | None = None,
+        min_vcpus: int | None = None,
+        min_memory_gb: int | None = None,
+        image: str = rules.DEFAULT_IMAGE,
+        login: RunPodRegistryLogin | tuple[str, str] | None = None,
+        disk_gb: int = 20,
+        ports: Sequence[str] = (),
+        env: Mapping[str, pulumi.Input[str]] | None = None,
+        public_key: pulumi.Input[str] | None = None,
+        data_center: str | None = None,
+        country: str | None = None,
+        volume: NetworkVolume | None = None,
+        volume_path: str = rules.DEFAULT_MOUNT,
+        incarnation: int = 1,
+        stopped: bool = False,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        if (gpu is None) == (instance_type is None):
+            raise ValueError(f"{name} needs either gpu or instance_type")
+        if instance_type and any((community, cuda, bid_per_gpu, min_vcpus, min_memory_gb)):
+            raise ValueError(f"{name} is a CPU pod, so it takes no community, cuda, bid or least amounts")
+        super().__init__("poolform:index:RunPodPod", name, None, opts)
+        identity = {"mark": mark, "key": name, "incarnation": incarnation}
+        child = pulumi.ResourceOptions(parent=self)
+        if isinstance(login, tuple):
+            registry_id = _login(identity | {"lasting": True}, *login, child)
+        else:
+            registry_id = login.registry_id if login else None
+        inputs = {
+            **identity,
+            **_placement(data_center, country, volume, volume_path),
+            "gpu": gpu,
+            "gpuCount": gpu and gpu_count,
+            "instanceType": instance_type and str(rules.hardware.parse_instance(instance_type)),
+            "community": community,
+            "cuda": cuda,
+            "bidPerGpu": bid_per_gpu,
+            "minVcpus": min_vcpus,
+            "minMemoryGb": min_memory_gb,
+            "image": image,
+            "registryId": registry_id,
+            "diskGb": disk_gb,
+            "ports": list(ports),
+            "env": env,
+            "publicKey": public_key,
+            "stopped": stopped,
+        }
+        self.pod_id = OwnResource("runpod:Pod", f"{name}/pod", _given(inputs), child, ("podId",)).output("podId")
+        self.register_outputs({})
+
+
+class RunPodCluster(pulumi.ComponentResource):
+    """An Instant Cluster: `nodes` like pods on a fast private network. The arguments are those of RunPodPod."""
+
+    cluster_id: pulumi.Output[str]
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        mark: str,
+        nodes: int,
+        gpu: str,
+        gpu_count: int = 8,
+        image: str = rules.DEFAULT_IMAGE,
+        disk_gb: int = 20,
+        ports: Sequence[str] = (),
+        env: Mapping[str, pulumi.Input[str]] | None = None,
+        public_key: pulumi.Input[str] | None = None,
+        data_center: str | None = None,
+        country: str | None = None,
+        volume: NetworkVolume | None = None,
+        volume_path: str = rules.DEFAULT_MOUNT,
+        incarnation: int = 1,
+        opts: pulumi.ResourceOptions | None = None,
+    ) -> None:
+        super().__init__("poolform:index:RunPodCluster", name, None, opts)
+        inputs = {
+            "mark": mark,
+            "key": name,
+            "incarnation": incarnation,
+            **_placement(data_center, country, volume, volume_path),
+            "nodes": nodes,
+            "gpu": gpu,
+            "gpuCount": gpu_count,
+            "image": image,
+            "diskGb": disk_gb,
+            "ports": list(ports),
+            "env": env,
+            "publicKey": public_key,
+        }
+        child = pulumi.ResourceOptions(parent=self)
+        self.cluster_id = OwnResource("runpod:Cluster", f"{name}/cluster", _given(inputs), child).id
+        self.register_outputs({})
+
+
+class RunPodComponents(InfraComponents):
+    def worker(
+        self, worker: WorkerBlueprint, volumes: Mapping[str, NetworkVolume], opts: pulumi.ResourceOptions
+    ) -> RunPodPod | RunPodCluster:
+        offer = worker.offer
+        # The pool's envs and secrets reach jobs through SSH, and so never RunPod's API.
+        arguments: dict[str, Any] = {
+            **offer.machine,
+            "mark": self.owner.mark,
+            "incarnation": worker.incarnation,
+            "public_key": self.owner.keys.ssh_public_key,
+            "data_center": rules.data_center(offer.place),
+            "country": rules.country(offer.place),
+            "opts": opts,
+        }
+        for path, volume in volumes.items():
+            arguments |= {"volume": volume, "volume_path": rules.mount_point(path)}
+        if offer.shape.nodes > 1:
+            return RunPodCluster(worker.key, nodes=offer.shape.nodes, **arguments)
+        login = registry_login(worker) if arguments.pop("private_image", False) else None
+        credentials = (login.username, login.password) if login else None
+        return RunPodPod(worker.key, login=credentials, stopped=worker.stopped, **arguments)
+
+    def volume(self, volume: VolumeBlueprint, opts: pulumi.ResourceOptions) -> NetworkVolume:
+        spec, own = volume.spec, rules.volume_options(volume.spec)
+        return NetworkVolume(
+            volume.key,
+            mark=self.owner.mark,
+            data_center=spec.infra.within,
+            size_gb=spec.size and rules.whole_gb(spec.size),
+            high_performance=own.tier == "high-performance",
+            existing_name=(own.name or volume.name) if spec.use_existing else None,
+            opts=opts,
+        )
+
+
+COMPONENTS = RunPodComponents

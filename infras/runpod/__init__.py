@@ -1,0 +1,5 @@
+"""`infra: runpod`."""
+
+from .infra import RunPodInfra
+
+INFRA = RunPodInfra

@@ -1,0 +1,100 @@
+"""Network volumes. They hold data, so no change of inputs ever replaces one."""
+
+from ...infras.runpod.account import VOLUMES, volume_name
+from ...infras.runpod.client import Json, client
+from ...model.errors import PoolformError
+from ..base import Difference, Existing, Properties, Resource
+from . import finding
+
+_MOVE_BY_HAND = "Undo that, or add a second volume and copy the files."
+
+
+def _name(inputs: Properties) -> str:
+    return inputs.get("existingName") or volume_name(inputs["mark"], inputs["key"])
+
+
+def _choose(inputs: Properties, volumes: list[Json]) -> Json | None:
+    """The volume to adopt among those of its name, or None if one is to be made."""
+    name, place = _name(inputs), inputs["dataCenter"]
+    here = [volume for volume in volumes if volume["dataCenter"].upper() == place]
+    elsewhere = ", ".join(sorted({volume["dataCenter"] for volume in volumes}))
+    if len(here) > 1:
+        ids = ", ".join(volume["id"] for volume in here)
+        raise PoolformError(f'{len(here)} network volumes in {place} are named "{name}": {ids}. Rename all but one.')
+    if here:
+        return here[0]
+    if "existingName" in inputs:
+        advice = f"There is one in {elsewhere}." if volumes else "Correct the name, or remove use_existing to make it."
+        raise PoolformError(f'No network volume in {place} is named "{name}". {advice}')
+    if volumes:
+        raise PoolformError(
+            f'Volume "{inputs["key"]}" was kept in {elsewhere}, and cannot move to {place}. {_MOVE_BY_HAND}'
+        )
+    return None
+
+
+def _adoptable(inputs: Properties) -> Json | None:
+    name = _name(inputs)
+    return _choose(inputs, finding.left_behind(VOLUMES, name, lambda volume: volume["name"] == name))
+
+
+def _too_small(size: int, inputs: Properties) -> bool:
+    return "existingName" not in inputs and size < inputs["sizeGb"]
+
+
+def _outputs(size: int, inputs: Properties) -> Properties:
+    outputs: Properties = {"actualSizeGb": size}
+    if size != inputs.get("sizeGb", size) and not _too_small(size, inputs):
+        outputs["warning"] = (
+            f'Volume "{inputs["key"]}" has {size} GB, not the {inputs["sizeGb"]} asked for, and is left so.'
+        )
+    return outputs
+
+
+def _grown(id: str, size: int, inputs: Properties) -> Properties:
+    if _too_small(size, inputs):
+        size = client().call("PATCH", f"{VOLUMES.path}/{id}", {"size": inputs["sizeGb"]})["size"]
+    return _outputs(size, inputs)
+
+
+def _forbidden_change(old: Properties, new: Properties) -> str | None:
+    if new["dataCenter"] != old["dataCenter"]:
+        return f"move from {old['dataCenter']} to {new['dataCenter']}"
+    if _name(new) != _name(old):
+        return f'become another volume: at RunPod it is "{_name(old)}", and would be "{_name(new)}"'
+    if "existingName" not in new and "existingName" not in old:
+        if new["sizeGb"] < old["sizeGb"]:
+            return f"shrink from {old['sizeGb']} GB to {new['sizeGb']} GB"
+        if new["tier"] != old["tier"]:
+            return "change its tier"
+    return None
+
+
+class NetworkVolume(Resource):
+    def check(self, old: Properties, new: Properties) -> None:
+        if not old:
+            _adoptable(new)
+        elif change := _forbidden_change(old, new):
+            raise PoolformError(f'Volume "{new["key"]}" cannot {change}. {_MOVE_BY_HAND}')
+
+    def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
+        return Difference(update=super().diff(existing, old, new).replace)
+
+    def create(self, inputs: Properties) -> Existing:
+        if volume := _adoptable(inputs):
+            return Existing(volume["id"], _grown(volume["id"], volume["size"], inputs))
+        name = _name(inputs)
+        body = {"name": name, "size": inputs["sizeGb"], "dataCenter": inputs["dataCenter"], "type": inputs["tier"]}
+        id = finding.create_once(VOLUMES, name, lambda _: True, lambda: client().create(VOLUMES.path, body)["id"])
+        return Existing(id, _outputs(inputs["sizeGb"], inputs))
+
+    def read(self, existing: Existing, inputs: Properties) -> Existing | None:
+        volume = finding.refreshed(VOLUMES, existing.id)
+        return Existing(existing.id, _outputs(volume["size"], inputs)) if volume else None
+
+    def update(self, existing: Existing, old: Properties, new: Properties) -> Properties:
+        return _grown(existing.id, existing.outputs["actualSizeGb"], new)
+
+    def delete(self, existing: Existing, inputs: Properties) -> None:
+        if "existingName" not in inputs:
+            VOLUMES.delete(existing.id)

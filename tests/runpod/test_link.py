@@ -1,0 +1,86 @@
+"""Pods that really run: their command, its host key, the SSH link and what it learns."""
+
+import asyncio
+
+import pytest
+
+from poolform.infras.base import Denied, Site, Unreachable, Up
+from poolform.infras.runpod import INFRA
+from poolform.infras.runpod.link import with_survey
+from poolform.model.quantities import GIB
+from tests.emulators.runpod import Containers
+from tests.fetch.runtime import IMAGE
+from tests.runpod.rig import AWKWARD, OWNER, built_worker, emulated
+
+
+@pytest.fixture
+def api(monkeypatch, tmp_path):
+    monkeypatch.setenv("POOLFORM_HOME", str(tmp_path / "home"))
+    with emulated(monkeypatch, Containers(tmp_path, read_only=IMAGE)) as emulator:
+        yield emulator
+
+
+async def until(infra, worker, wanted):
+    async with asyncio.timeout(120):
+        while not wanted(seen := (await infra.observe([worker]))[worker.blueprint.key]):
+            await asyncio.sleep(0.2)
+    return seen
+
+
+def is_up(observation):
+    return isinstance(observation, Up)
+
+
+@pytest.mark.slow
+def test_a_pod_is_reached_by_its_pinned_key_and_again_after_a_restart(api, tmp_path):
+    worker = built_worker(tmp_path, gpuCount=2, env={"TEXT": AWKWARD})
+    (pod,) = api.account.pods.values()
+
+    async def scenario():
+        infra = INFRA(OWNER)
+        (node,) = (await until(infra, worker, is_up)).nodes
+        link = infra.link(worker, node)
+        site = await link.install()
+        assert (site.cpus, site.memory) == (12, 64 * GIB)
+        assert (site.envs["TEXT"], site.envs["LD_LIBRARY_PATH"]) == (AWKWARD, "/usr/local/cuda/lib64")
+        assert "RUNPOD_API_KEY" not in site.envs
+        assert (await link.run("touch /root/scratch")).code == 0
+
+        # The command exits, and RunPod runs it again.
+        machine = api.account.containers.machines[pod.id]
+        with api.account.lock:
+            machine.power_off()
+            api.account.tick()
+        assert machine.wait_for_ssh().path("/root/scratch").exists()
+        await link.close()
+        assert (await link.run("true")).code == 0, "the same container has the same key"
+
+        # Were the start time to stay, only the broken link would tell that the pod has moved.
+        with api.account.lock:
+            started_at = pod.started_at
+            api.account.act(pod, "restart")
+            api.account.tick()
+            pod.started_at = started_at
+        with pytest.raises(Unreachable):
+            await link.run("true")
+        (moved,) = (await until(infra, worker, lambda seen: is_up(seen) and seen.nodes != [node])).nodes
+        assert moved.via["host_key"] != node.via["host_key"]
+        await link.close()
+        link = infra.link(worker, moved)
+        assert (await link.run("test -e /root/scratch")).code == 1
+        await link.close()
+
+    asyncio.run(scenario())
+
+
+@pytest.mark.slow
+def test_an_image_whose_sshd_cannot_start_is_denied(api, tmp_path):
+    api.account.containers.machine_options["files"] = {"/usr/sbin/sshd": "#!/bin/sh\nexit 1\n"}
+    denied = asyncio.run(until(INFRA(OWNER), built_worker(tmp_path), lambda seen: isinstance(seen, Denied)))
+    assert "its image's sshd does not start" in str(denied.error)
+
+
+@pytest.mark.parametrize("limit", ["max", "9223372036854771712"])
+def test_a_pod_without_a_memory_limit_gets_its_share_of_the_host(limit):
+    site = with_survey(Site("python", "/root"), f"{limit}\n{1024 * GIB}\n128\nRUNPOD_CPU_COUNT=16\0".encode())
+    assert (site.cpus, site.memory) == (16, 128 * GIB)
