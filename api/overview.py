@@ -74,7 +74,7 @@ def _standing(
     if worker.offer is None:
         return Status.FAILED, why_no_offer(worker)
     if not settled:
-        return (Status.FAILED if row and row["status"] == "FAILED" else Status.PROVISIONING), row and row["reason"]
+        return (Status.FAILED if row and row["status"] == "FAILED" else Status.PROVISIONING), (row or {}).get("reason")
     if worker.stopped:
         return Status.STOPPED, None
     if isinstance(seen, Down):
@@ -138,7 +138,7 @@ def status(context: Context, only: str | None) -> list[PoolStatus]:
         moving = not row or any(worker.status in (Status.LOST, Status.PROVISIONING) for worker in workers)
         state_now = row["state"] if row and (row["halted"] or not moving) else "CHANGING"
         scale = (pool.scale.min, pool.scale.max) if pool else (0, 0)
-        result.append(PoolStatus(name, infra, state_now, row and row["reason"], *scale, workers))
+        result.append(PoolStatus(name, infra, state_now, row["reason"] if row else None, *scale, workers))
     return result
 
 

@@ -93,7 +93,7 @@ def _placed(context: Context, task: Task, pools: Mapping[str, dict[str, Any]], d
     else:
         pool, need = _pool_for(context, task, pools), need_of(task)
         _check_against(context, task, need, pool)
-        stored |= {"pool": pool["name"], "need": encode_need(need)}
+        stored["pool"], stored["need"] = pool["name"], encode_need(need)
         where = f'pool "{pool["name"]}" ({pool["infra"]}), taking {describe_need(need)}'
     if dry_run:
         context.say(f"{task.name or 'The job'} would run on {where}.")

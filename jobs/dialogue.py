@@ -53,12 +53,13 @@ class Dialogue:
             elif self.fit and (report["phase"] == "starting" if report else not self._was_there(attempt)):
                 wanted.append(("start", id))
         # What the store does not have is either recorded in full, or was given up for lost and must not run on.
-        wanted += [("forget" if r["outcome"] else "cancel", id) for id, r in self.reports.items() if id not in live]
+        for id in self.reports.keys() - live.keys():
+            wanted.append(("forget" if self.reports[id]["outcome"] else "cancel", id))
 
         current = live.keys() | self.reports.keys()
         self._seen &= current
         self._sent = {id: self._sent.get(id, set()) for id in current}
-        new = [(verb, id) for verb, id in wanted if verb not in self._sent[id]]
+        new: list[tuple[Verb, str]] = [(verb, id) for verb, id in wanted if verb not in self._sent[id]]
         for verb, id in new:
             self._sent[id].add(verb)
         return new

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, func, insert, select, update
+from sqlalchemy import Connection, bindparam, func, insert, select, update
 
 from ..model.errors import PoolformError
 from ..worker.layout import Outcome
@@ -20,7 +20,7 @@ from .lifecycle import FAILURES, UNFINISHED, WAITING, JobStatus, Policy, Progres
 from .placement import Booking, Capacity, Host, Queued, Start
 from .queue import event, record
 from .schema import attempts, jobs, pools, stack, workers
-from .store import Store, stack_row
+from .store import AnyRow, Store, stack_row
 from .tasks import StoredTask, capacity_of, decode_booking, decode_need, is_measured, own_pool_name, why_never
 
 # Jobs started in one transaction, so that a burst does not hold the store for long.
@@ -69,7 +69,7 @@ class Live:
     running: bool = False
     stop: str | None = None
     # The job's row, kept from the decision until the start is sent.
-    row: Row[Any] | None = field(default=None, repr=False)
+    row: AnyRow | None = field(default=None, repr=False)
 
     @property
     def nodes(self) -> list[int]:
@@ -185,7 +185,7 @@ class Dispatcher:
             self._rebuild(worker)
         self._touched |= self._berths.keys()
 
-    def _take(self, connection: Connection, job: Row[Any], now: float) -> None:
+    def _take(self, connection: Connection, job: AnyRow, now: float) -> None:
         """Brings memory into line with a job's row."""
         self._dequeue(job.id)
         own_pool = own_pool_name(job.id, job.task)
@@ -202,7 +202,7 @@ class Dispatcher:
         else:
             self._finished(connection, job.id, job.pool, now)
 
-    def _admit(self, connection: Connection, job: Row[Any], now: float) -> None:
+    def _admit(self, connection: Connection, job: AnyRow, now: float) -> None:
         """Queues a waiting job, unless it must wait for others or has been failed by them."""
         earlier = (
             connection.execute(select(jobs.c.id, jobs.c.status).where(jobs.c.id.in_(job.after))).all()
@@ -370,7 +370,7 @@ class Dispatcher:
         self._counts[key] += 1
         return self._counts[key]
 
-    def job(self, id: int) -> Row[Any]:
+    def job(self, id: int) -> AnyRow:
         with self._store.read() as connection:
             return connection.execute(_JOB, {"key": id}).one()
 

@@ -248,7 +248,7 @@ class Fleet:
             (f"{key or 'the update'}: {self._setbacks[key].error}" for key in elsewhere if key in self._setbacks), None
         )
         leftovers = self._unsettled - intent.workers.keys() or any(v.leaving for v in intent.volumes.values())
-        summary = {"problem": problem, "settled": not leftovers}
+        summary: dict[str, object] = {"problem": problem, "settled": not leftovers}
         if all(watched.seen for watched in self._watch.workers.values()):
             summary["answered"] = self._asked
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, select
 
 from . import placement, roster
 from .lifecycle import UNFINISHED, WAITING, JobStatus
 from .placement import Host, Queued, Start, Wait
 from .queue import Selection, find
 from .schema import attempts, events, jobs, pools, workers
-from .store import Store, batches
+from .store import AnyRow, Store, batches
 from .tasks import capacity_of, decode_booking, decode_need, describe_need
 
 RECENTLY_ENDED = 50
@@ -118,7 +118,7 @@ def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_ru
     return [_job(row, reasons.get(row.id), now - live[row.id].started_at if row.id in live else 0) for row in rows]
 
 
-def _job(row: Row[Any], reason: str | None, running_for: float) -> Job:
+def _job(row: AnyRow, reason: str | None, running_for: float) -> Job:
     status = JobStatus(row.status)
     tasks = [
         TaskInfo(
@@ -154,7 +154,7 @@ def _job(row: Row[Any], reason: str | None, running_for: float) -> Job:
 
 
 def _why_they_wait(
-    connection: Connection, pool: str, members: list[dict[str, Any]], live: list[Row[Any]], now: float
+    connection: Connection, pool: str, members: list[dict[str, Any]], live: list[AnyRow], now: float
 ) -> dict[int, str]:
     columns = (jobs.c.id, jobs.c.priority, jobs.c.need, jobs.c.after)
     waiting = connection.execute(select(*columns).where(jobs.c.status.in_(WAITING), jobs.c.pool == pool)).all()
@@ -206,7 +206,7 @@ def _reason(
     return "; ".join(filter(None, (*parts, supply)))
 
 
-def _supply(pool: Row[Any] | None, members: list[dict[str, Any]], open_now: set[str]) -> str:
+def _supply(pool: AnyRow | None, members: list[dict[str, Any]], open_now: set[str]) -> str:
     """What stands between the pool and more open workers."""
     if pool is None:
         return "its worker is about to be requested"

@@ -5,12 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, insert, select, update
+from sqlalchemy import Connection, insert, select, update
 
 from ..model.errors import PoolformError, suggest
 from .lifecycle import FAILURES, ON_A_WORKER, UNFINISHED, WAITING, JobStatus
 from .schema import attempts, events, jobs, pools, stack
-from .store import Store, batches, stack_row
+from .store import AnyRow, Store, batches, stack_row
 from .tasks import StoredTask, own_pool_name
 
 MAX_JOBS_AT_ONCE = 100_000
@@ -38,7 +38,7 @@ def record(connection: Connection, rows: list[dict[str, Any]]) -> None:
         connection.execute(_INSERT_EVENTS, [row | {"hook_due": row["hook_due"] and 1} for row in rows])
 
 
-def find(connection: Connection, selection: Selection, *columns: Any, where: Any = True) -> list[Row[Any]]:
+def find(connection: Connection, selection: Selection, *columns: Any, where: Any = True) -> list[AnyRow]:
     """In order of id. Raises for an id that no job has."""
     query = select(jobs.c.id, *columns).where(where).order_by(jobs.c.id)
     for column, value in ((jobs.c.name, selection.name), (jobs.c.pool, selection.pool), (jobs.c.user, selection.user)):
@@ -117,7 +117,7 @@ def set_priority(store: Store, id: int, priority: int) -> None:
         connection.execute(update(jobs).where(jobs.c.id == id).values(priority=priority, changed=1))
 
 
-def retryable(store: Store, selection: Selection, only_failed: bool) -> list[Row[Any]]:
+def retryable(store: Store, selection: Selection, only_failed: bool) -> list[AnyRow]:
     with store.read() as connection:
         found = find(connection, selection, jobs.c.status, jobs.c.retried_as, jobs.c.tasks)
     for job in found if selection.ids else ():

@@ -4,12 +4,12 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sqlalchemy import Connection, Row, Table, delete, func, insert, select, update
+from sqlalchemy import Connection, Table, delete, func, insert, select, update
 
 from ..model.faults import CloudError
 from .lifecycle import UNFINISHED, WAITING
 from .schema import attempts, jobs, pools, stack, workers
-from .store import Store, batches, stack_row
+from .store import AnyRow, Store, batches, stack_row
 
 # Long enough for an intent to be written and read again. The hold then lapses, even if whoever took it has died.
 _HOLD_SECONDS = 60
@@ -27,7 +27,7 @@ def running_jobs(connection: Connection) -> dict[str, list[int]]:
     return {worker: sorted(ids) for worker, ids in found.items()}
 
 
-def live_attempts(connection: Connection) -> list[Row[Any]]:
+def live_attempts(connection: Connection) -> list[AnyRow]:
     return list(connection.execute(select(attempts).where(attempts.c.ended_at.is_(None))))
 
 

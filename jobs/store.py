@@ -7,13 +7,15 @@ from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, Connection, Engine, Row, create_engine, event, exc, insert, inspect, select, text
+from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, insert, inspect, select, text
 
 from ..model.errors import PoolformError
 from ..model.project import Project, private_folder
 from . import schema
 
 T = TypeVar("T")
+# A row, read by its column names. SQLAlchemy types a row by its length, which varies with the query.
+AnyRow = Any
 
 
 class StoreError(PoolformError):
@@ -68,7 +70,7 @@ class Store:
             counters = dict.fromkeys(("last_job", "epoch", "asked", "answered"), 0)
             connection.execute(insert(schema.stack).values(id=uuid.uuid4().hex, settled=True, **counters))
 
-    def stack(self) -> Row[Any]:
+    def stack(self) -> AnyRow:
         with self.read() as connection:
             return stack_row(connection)
 
@@ -79,7 +81,7 @@ class Store:
 _STACK = select(schema.stack)
 
 
-def stack_row(connection: Connection) -> Row[Any]:
+def stack_row(connection: Connection) -> AnyRow:
     return connection.execute(_STACK).one()
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from pulumi import automation
-from pulumi.automation import _stack, errors
+from pulumi.automation import errors
+from pulumi.automation._stack import StackInitMode
 from semver import VersionInfo
 
 from ..model.errors import PoolformError
@@ -139,7 +140,7 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
             attached = ",".join(filter(None, (f"poolform:{port}", os.environ.get("PULUMI_DEBUG_PROVIDERS"))))
             command = Command(backend.environment | {"PULUMI_DEBUG_PROVIDERS": attached})
             workspace = _Workspace(work_dir=str(folder), pulumi_command=command)
-            yield Run(_Stack(backend.project.stack, workspace, _stack.StackInitMode.SELECT), command)
+            yield Run(_Stack(backend.project.stack, workspace, StackInitMode.SELECT), command)
     finally:
         plugin.stop(0)
         sys.unraisablehook = hook

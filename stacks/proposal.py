@@ -127,7 +127,7 @@ def _resized(intent: Intent, name: str, wish: Wish, workers: Mapping[str, Worker
     for key, worker in members.items():
         update: dict[str, object] = {"leaving": key not in kept}
         if key in kept and worker.offer is None:
-            offer = first_offer(offers, (workers | members).values())
+            offer = first_offer(offers, {**workers, **members}.values())
             update |= {"offer": offer, "tried": (), "revision": pool.revision, "incarnation": intent.generation + 1}
         elif key in kept and not moves[key].disturbs:
             update |= {"revision": pool.revision, "offer": moves[key].offer}

@@ -15,7 +15,7 @@ from . import processes
 from .environment import QUIET_RAY, job_variables
 from .files import Blobs, remove_tree
 from .keeper import Orders
-from .layout import SETUP, Launch, NodeFolder, RankState, read_json, write_json
+from .layout import SETUP, Launch, NodeFolder, RankState, ended, read_json, write_json
 
 _BLOB_LIFETIME = 86400
 
@@ -95,8 +95,7 @@ class Agent:
             try:
                 self._lay_out(request, request["ranks"][rank], folder.path)
             except OSError as error:
-                state |= {"phase": "ended", "outcome": "failed_setup", "ended_at": time.time()}
-                state["detail"] = f"its files cannot be put in place: {error}"
+                state = ended(state, "failed_setup", detail=f"its files cannot be put in place: {error}")
             folder.write(state)
         with socket.socket() as probe:
             probe.bind(("", 0))

@@ -52,9 +52,10 @@ def boot(root: Path, inherit_environment: bool = False) -> int:
             pipe.unlink(missing_ok=True)
             os.mkfifo(pipe, 0o600)
         # Ray's sockets must have paths of at most 107 bytes, which only a link in /tmp can promise.
-        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": f"/tmp/pf-{secrets.token_hex(4)}"}
+        short = f"/tmp/pf-{secrets.token_hex(4)}"
+        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": short}
         write_json(node.info, info | {"pid": None})
-        os.symlink(root, info["short"])
+        os.symlink(root, short)
         with node.daemon_lock.open("w") as lock, node.log.open("wb") as log:
             fcntl.flock(lock, fcntl.LOCK_EX)
             started = subprocess.check_output(

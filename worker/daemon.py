@@ -18,7 +18,7 @@ from typing import Any
 
 from . import processes
 from .keeper import CANCEL, Keeper, Orders
-from .layout import NodeFolder, Outcome, RankState, read_json
+from .layout import NodeFolder, Outcome, RankState, ended, read_json
 
 
 class Daemon:
@@ -120,7 +120,7 @@ class Daemon:
         if (state := folder.state()) and state["phase"] != "ended":
             if state["phase"] != "prepared":
                 processes.kill_all(lambda: processes.marked(folder.path))
-            folder.write(state | {"phase": "ended", "outcome": outcome, "detail": detail, "ended_at": time.time()})
+            folder.write(ended(state, outcome, detail=detail))
         self._announce()
 
     def _announce(self) -> None:

@@ -42,7 +42,8 @@ def report(id: str, ranks: Sequence[RankState | None], now: float) -> Report:
     cause = min(known, key=lambda rank: (_PRECEDENCE.index(rank.get("outcome", "lost")), rank.get("ended_at", 0)))
     outcome = cause.get("outcome", "lost")
     culprit = f"rank {known.index(cause)}" if len(ranks) > 1 and outcome.startswith("failed") else ""
-    return result | {
+    return {
+        **result,
         "phase": "ended",
         "outcome": outcome,
         "code": cause.get("code"),

@@ -13,7 +13,7 @@ import time
 from typing import TypedDict
 
 from . import processes
-from .layout import AttemptFolder, Outcome, RankState
+from .layout import AttemptFolder, Outcome, RankState, ended
 
 CANCEL = signal.SIGUSR1
 MAX_LOG_BYTES = 2 * 1024**3
@@ -93,17 +93,17 @@ class Keeper:
         while select.select([self._output], [], [], 0)[0]:
             self._log.write(os.read(self._output, 1 << 16))
         self._log.finish()
-        self._record(self._state | {"phase": "ended", "outcome": outcome, "code": code, "ended_at": time.time()})
+        self._record(ended(self._state, outcome, code))
 
     def _stages(self) -> tuple[Outcome, int | None]:
         if self._orders["setup"]:
             if (code := self._script("setup", self._orders["setup"])) or self._stopped:
                 return (self._stopped, None) if self._stopped else ("failed_setup", code)
             if len(self._state["nodes"]) > 1:
-                self._record(self._state | {"phase": "ready"})
+                self._record({**self._state, "phase": "ready"})
                 while not (self._folder.go.exists() or self._stopped):
                     self._wait(0.02)
-            self._record(self._state | {"phase": "run"})
+            self._record({**self._state, "phase": "run"})
         code = self._script("run", self._orders["run"]) if self._orders["run"] and not self._stopped else 0
         if self._stopped:
             return self._stopped, None

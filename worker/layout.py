@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -44,6 +45,10 @@ class RankState(TypedDict):
     ended_at: NotRequired[float]
     # Added when it is read.
     log_size: NotRequired[int]
+
+
+def ended(state: RankState, outcome: Outcome, code: int | None = None, detail: str = "") -> RankState:
+    return {**state, "phase": "ended", "outcome": outcome, "code": code, "detail": detail, "ended_at": time.time()}
 
 
 def read_json(path: Path) -> Any:
