@@ -192,6 +192,7 @@ class Dispatcher:
         if attempt := self._by_job.get(job.id):
             stop = connection.scalar(select(attempts.c.stop).where(attempts.c.id == attempt.id))
             attempt.stop = stop or ("cancel" if job.status == JobStatus.CANCELLING else None)
+            attempt.pool = job.pool
             self._touched.add(attempt.worker)
             if job.pool == own_pool:
                 self.own_pools[own_pool] = job.id

@@ -267,6 +267,8 @@ class Fleet:
                 if stack_row(connection).asked != self._asked:
                     self.wake()
                     return busy, closed, {name: row["shapes"] for name, row in pools.items()}
+                for name, pool in intent.pools.items():
+                    queue.follow_rename(connection, old[0].keys() & set(pool.former_names), name)
                 roster.write(connection, schema.pools, pools)
                 roster.write(connection, schema.workers, workers)
                 roster.release(connection, self._to_release)

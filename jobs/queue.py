@@ -166,6 +166,17 @@ def stop_attempts(connection: Connection, workers: Collection[str], why: str, in
         connection.execute(update(jobs).where(jobs.c.id.in_(ids)).values(changed=1))
 
 
+def follow_rename(connection: Connection, former: Collection[str], name: str) -> None:
+    """Gives the unfinished jobs of a pool that was renamed to its new name."""
+    for job in (
+        find(connection, Selection(), jobs.c.tasks, jobs.c.task, where=jobs.c.status.in_(UNFINISHED)) if former else ()
+    ):
+        tasks = [task | {"pool": name} if task["pool"] in former else task for task in job.tasks]
+        if tasks != job.tasks:
+            renamed = {"tasks": tasks, "pool": tasks[job.task]["pool"], "changed": 1}
+            connection.execute(update(jobs).where(jobs.c.id == job.id).values(renamed))
+
+
 def abandon(store: Store, reason: str) -> None:
     """Ends every unfinished job, once the machines are known to be gone."""
     now = time.time()

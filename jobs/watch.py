@@ -37,7 +37,7 @@ class Watched:
     @property
     def identity(self) -> object:
         """What it takes for all that is known of a worker to be out of date."""
-        return self.builds, self.worker.blueprint.offer.shape, self.revision.software
+        return self.builds, self.worker.blueprint.pool, self.worker.blueprint.offer.shape, self.revision.software
 
 
 class Watch:

@@ -102,6 +102,8 @@ class PoolSpec(Template):
     )
     stopped: bool = Field(default=False, description="Keep the workers' disks, but stop their machines.")
     price: Dollars | None = Field(default=None, description="Dollars an hour for one worker.")
+    protect: bool = Field(default=False, description="Refuse to delete the pool, even if its block is removed.")
+    renamed_from: Name | None = Field(default=None, description="The pool's former name. It keeps its machines.")
 
     def template(self) -> Template:
         return Template.model_validate({k: v for k, v in self.canonical().items() if k in Template.model_fields})
@@ -112,12 +114,26 @@ class VolumeSpec(Model):
     size: Size | None = Field(default=None, description="It can grow, but never shrink.")
     use_existing: bool = Field(default=False, description="Adopt the volume of this name, and never delete it.")
     labels: dict[str, Text] = Field(default={}, description="Labels for the cloud's object.")
+    renamed_from: Name | None = Field(default=None, description="The volume's former name. It keeps its data.")
     options: Blocks = {}
+
+
+class Budget(Model):
+    hourly: Dollars = Field(description="Dollars an hour that the stack's workers may cost together.")
+
+
+class HostedScheduler(Model):
+    pool: Name = Field(description="The pool whose workers keep the scheduler running.")
 
 
 class Spec(Model):
     name: Name = Field(description="The project. With a stack's name it identifies the state.")
     backend: str | None = Field(default=None, description="A Pulumi backend URL. The default is local files.")
+    store: str | None = Field(
+        default=None, description="A Postgres URL for the jobs. The default is SQLite.", repr=False
+    )
+    scheduler: HostedScheduler | None = Field(default=None, description="Keeps the scheduler off people's laptops.")
+    budget: Budget | None = Field(default=None, description="A limit on what the stack may cost.")
     default_pool: str | None = Field(default=None, description="Where jobs run that name no pool.")
     pools: dict[Name, PoolSpec] = Field(default={}, description="The pools, by name.")
     volumes: dict[Name, VolumeSpec] = Field(default={}, description="The volumes, by name.")

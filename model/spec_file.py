@@ -36,6 +36,10 @@ def load_spec(path: Path, stack: str, environ: Mapping[str, str] = os.environ) -
     _check_sharing(document, pools, volumes)
     if isinstance(default := raw.get("default_pool"), str) and default not in raw_pools:
         document.report(("default_pool",), f'there is no pool "{default}".{suggest(default, raw_pools)}')
+    if header and header.scheduler and (host := header.scheduler.pool) not in raw_pools:
+        document.report(("scheduler", "pool"), f'there is no pool "{host}".{suggest(host, raw_pools)}')
+    _check_renames(document, "pools", pools)
+    _check_renames(document, "volumes", volumes)
     document.raise_problems()
     assert header
     return header.model_copy(update={"name": project.name, "pools": pools, "volumes": volumes})
@@ -156,3 +160,12 @@ def _check_sharing(document: Document, pools: Mapping[str, PoolSpec], volumes: M
             if count > 1 and volume and (fix := infras.rules(volume.infra.infra).single_node(volume)):
                 message = f'only one node can mount "{name}", but {count} would. {fix}'
                 document.report(("pools", pool_name, "volumes", path), message)
+
+
+def _check_renames(document: Document, key: str, entries: Mapping[str, PoolSpec | VolumeSpec | None]) -> None:
+    claimed = set(entries)
+    for name, entry in entries.items():
+        if entry and entry.renamed_from:
+            if entry.renamed_from in claimed:
+                document.report((key, name, "renamed_from"), f'"{entry.renamed_from}" is still in use. Remove one use.')
+            claimed.add(entry.renamed_from)

@@ -42,6 +42,9 @@ class Pool(Model):
     price: float | None = None
     # Set if this is no pool of the spec, but the worker of one job.
     job: int | None = None
+    protect: bool = False
+    # Jobs that were submitted under one of these are this pool's.
+    former_names: tuple[str, ...] = ()
 
 
 class Try(Model):
@@ -69,6 +72,8 @@ class Volume(Model):
     spec: VolumeSpec
     # It goes when no worker mounts it any more.
     leaving: bool = False
+    # What the spec calls it since it was renamed. The intent and the cloud keep the name it was made with.
+    alias: str | None = None
 
 
 class Use(Model):
@@ -87,6 +92,10 @@ class Intent(Model):
     # When jobs that hold up a change are moved, in seconds since the epoch.
     drain_by: float | None = None
     settings: Blocks = {}
+    # Dollars an hour.
+    budget: float | None = None
+    # The pool that hosts the scheduler.
+    scheduler: str | None = None
     revisions: dict[str, Revision] = {}
     pools: dict[str, Pool] = {}
     workers: dict[str, Worker] = {}

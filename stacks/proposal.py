@@ -8,6 +8,7 @@ from ..model.infras import rules
 from ..model.place import Place
 from ..model.quantities import format_size
 from ..model.spec import Blocks, PoolSpec, Spec, Template, VolumeSpec
+from . import renames
 from .differences import move
 from .intent import Desire, Intent, Pool, Revision, Use, Volume, Worker, number
 from .rollout import first_offer, new_workers
@@ -32,17 +33,22 @@ class Wish:
 
 def propose(current: Desire, wish: Wish) -> Desire:
     """New workers are added. Those that must change or go are only marked: `rollout` deals with them when idle."""
-    before, spec = current.intent, wish.spec
+    before, spec = renames.follow(current.intent, wish.spec, wish.only)
     if wish.only is not None and wish.only not in {*spec.pools, *before.pools}:
         raise PoolformError(f'There is no pool "{wish.only}".{suggest(wish.only, spec.pools)}')
     wanted = {name: pool for name, pool in spec.pools.items() if wish.only in (None, name)}
     pools = {name: pool for name, pool in before.pools.items() if pool.job or wish.only not in (None, name)}
+    refuse_protected(before, before.pools.keys() - pools.keys() - wanted.keys())
     desire = current
     for name, pool in wanted.items():
         desire, revision = with_revision(desire, pool, wish.files.get(name, {}), wish.secrets.get(name, {}))
         pools[name] = Pool(revision=revision, scale=pool.workers, stopped=pool.stopped, price=pool.price)
+        former = before.pools[name].former_names if name in before.pools else ()
+        former = tuple(old for old in former if old not in spec.pools)
+        pools[name] = pools[name].model_copy(update={"protect": pool.protect, "former_names": former})
     volumes = _volumes(before, spec, wanted if wish.only else None)
-    update = {"pools": pools, "volumes": volumes, "drain_by": None}
+    update: dict[str, object] = {"pools": pools, "volumes": volumes, "drain_by": None}
+    update |= {"budget": spec.budget and spec.budget.hourly, "scheduler": spec.scheduler and spec.scheduler.pool}
     intent = desire.intent.model_copy(update=update | {"settings": _settings(before, spec)})
     for volume in volumes.values():
         intent = _using(intent, [volume.spec.infra], volume.spec.options)
@@ -98,7 +104,9 @@ def _volumes(before: Intent, spec: Spec, only_for: Mapping[str, PoolSpec] | None
     for name in sorted(names):
         if name in before.volumes:
             _check_volume_change(name, before.volumes[name].spec, spec.volumes[name])
-        volumes[name] = Volume(spec=spec.volumes[name])
+        volumes[name] = Volume(
+            spec=spec.volumes[name], alias=before.volumes[name].alias if name in before.volumes else None
+        )
     return volumes
 
 
@@ -146,11 +154,20 @@ def check_can_stop(intent: Intent, pool: str) -> None:
             raise PoolformError(f'Pool "{pool}" cannot be stopped on {worker.offer}. Set its workers to 0 instead.')
 
 
+def refuse_protected(intent: Intent, deleted: Collection[str]) -> None:
+    for name in sorted(deleted):
+        if intent.pools[name].protect:
+            raise PoolformError(f'Pool "{name}" is protected. To delete it, first apply it with "protect: false".')
+
+
 def emptied(intent: Intent, delete_volumes: bool) -> Intent:
     """What `destroy` asks for."""
+    refuse_protected(intent, intent.pools)
     volumes = {
-        name: Volume(spec=volume.spec)
+        name: volume.model_copy(update={"leaving": False})
         for name, volume in intent.volumes.items()
         if not delete_volumes and not volume.spec.use_existing
     }
-    return intent.model_copy(update={"pools": {}, "volumes": volumes, "drain_by": None}).with_workers({})
+    return intent.model_copy(
+        update={"pools": {}, "volumes": volumes, "drain_by": None, "scheduler": None}
+    ).with_workers({})

@@ -128,7 +128,8 @@ def _run_runner(node: NodeFolder, launch: Launch, port: int, temp: str) -> None:
     address = launch["addresses"][0]
     ray.init(f"{address}:{port}", _node_ip_address=address, _temp_dir=temp, log_to_driver=False)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    actor: Any = ray.remote(num_cpus=0, max_restarts=-1, max_concurrency=16)(Agent)
+    options: Any = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 16}
+    actor: Any = ray.remote(**options)(Agent)
     peers = [
         Peer(actor.options(resources={rank_resource(rank): 0.001}).remote())
         for rank in range(1, len(launch["addresses"]))
