@@ -148,7 +148,7 @@ def volumes(context: Context) -> list[VolumeStatus]:
         spec = volume.blueprint.spec
         built = volume_key(name) in state.built
         return VolumeStatus(
-            name,
+            intent.volumes[name].alias or name,
             str(spec.infra),
             volume.records[0].id if built and volume.records else None,
             spec.size,

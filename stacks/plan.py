@@ -139,7 +139,7 @@ def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None
     changes += [Change(p.action, "support", p.name, p.name, p.reasons) for p in pools if p.name not in touched]
     affected = None
     if usage:
-        stranded = [job for pool in before.pools.keys() - after.pools.keys() for job in usage.waiting.get(pool, ())]
+        stranded = [job for pool in pools if pool.action == "delete" for job in usage.waiting.get(pool.name, ())]
         affected = tuple(sorted({*stranded, *(job for change in changes for job in change.jobs)}))
     return Plan(
         changes=tuple(changes),
@@ -159,14 +159,19 @@ def _pool_fields(intent: Intent, name: str) -> dict[str, str]:
         "workers": str(pool.scale),
         "stopped": str(pool.stopped).lower(),
     }
+    result["protect"] = str(pool.protect).lower()
     if pool.scale.min < pool.scale.max:
         result["workers.idle"] = format_duration(pool.scale.idle)
     return result | ({} if pool.price is None else {"price": str(pool.price)})
 
 
 def _pool_changes(before: Intent, after: Intent, halted: Collection[str]) -> Iterator[PoolChange]:
-    for name in sorted(before.pools.keys() | after.pools.keys()):
-        if name not in after.pools:
+    was = {name: old for name, pool in after.pools.items() for old in pool.former_names if old in before.pools}
+    for name in sorted(before.pools.keys() - was.values() | after.pools.keys()):
+        if name in was:
+            differing = compare(_pool_fields(before, was[name]), _pool_fields(after, name))
+            yield PoolChange("update", name, (f"name: {was[name]} -> {name}", *map(str, differing)))
+        elif name not in after.pools:
             yield PoolChange("delete", name, ("it is no longer wanted",))
         elif name not in before.pools:
             yield PoolChange("create", name, (f"workers: {after.pools[name].scale}",))
@@ -197,7 +202,12 @@ class _Planner:
     def drifted(self, key: str, reason: str) -> Drift:
         if key.startswith(("volume.", "support.")):
             return Drift("volume" if key.startswith("volume.") else "support", key.partition(".")[2], None, reason)
-        return Drift("worker", key, key.rpartition("-")[0], reason)
+        return Drift("worker", key, self._pool_of(key), reason)
+
+    def _pool_of(self, name: str) -> str:
+        worker = self._final.intent.workers.get(name) or self._state.intent.workers.get(name)
+        pool = worker.pool if worker else name.rpartition("-")[0]
+        return next((new for new, each in self._final.intent.pools.items() if pool in each.former_names), pool)
 
     def _engine_says(self, key: str) -> set[str]:
         return {step.action for step in self._steps.get(key, ())}
@@ -221,18 +231,19 @@ class _Planner:
                     if mine[0] and mine[1] and (refusals := list(rules(infra).check_change(mine[0], mine[1]))):
                         raise PoolformError(f"{name}: {refusals[0]}")
                 jobs = tuple(self._usage.running.get(name, ()))
-                yield Change(verdict[0], "worker", name, name.rpartition("-")[0], tuple(verdict[1]), jobs)
+                yield Change(verdict[0], "worker", name, self._pool_of(name), tuple(verdict[1]), jobs)
 
     def _worker(self, name: str) -> tuple[Action, list[str]] | None:
         old, new = self._state.intent.workers.get(name), self._final.intent.workers.get(name)
         engine = self._engine_says(name)
         if new is None:
-            gone = name.rpartition("-")[0] not in self._final.intent.pools
+            gone = self._pool_of(name) not in self._final.intent.pools
             return "delete", ["its pool is deleted" if gone else "its pool has fewer workers"]
         if old is None or name not in self._state.records:
             where = new.offer and ": ".join(filter(None, (str(new.offer), str(new.offer.shape))))
             return ("create", [where]) if where else None
         reasons: list[str] = []
+        old = old.model_copy(update={"pool": new.pool})
         if old.revision != new.revision:
             if old.pool not in self._offers:
                 self._offers[old.pool] = self._both.offers(old.pool)
@@ -266,8 +277,8 @@ class _Planner:
             elif old is None or "create" in engine:
                 described = [f"{path}: {text}" for path, text in flatten(new.spec.canonical()).items()]
                 yield Change("create", "volume", name, None, tuple(self._unexplained(key) if old else described))
-            elif engine or old.spec != new.spec:
-                differing = compare(flatten(old.spec.canonical()), flatten(new.spec.canonical()))
+            elif engine or (old.spec, old.alias) != (new.spec, new.alias):
+                differing = compare(*(flatten(v.spec.canonical() | {"name": v.alias or name}) for v in (old, new)))
                 yield Change("update", "volume", name, None, tuple(map(str, differing or self._unexplained(key))))
 
     def support(self) -> Iterator[Change]:
