@@ -16,7 +16,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from . import processes
+from . import processes, switch
 from .keeper import CANCEL, Keeper, Orders
 from .layout import NodeFolder, Outcome, RankState, ended, read_json
 
@@ -55,6 +55,9 @@ class Daemon:
                 if not readable:
                     # Keeps cleaners of /tmp away from the link.
                     os.utime(read_json(self._node.info)["short"], follow_symlinks=False)
+                    # The runner does this for the whole worker, but jobs outlive it.
+                    if switch.is_occupied(self._node.states()):
+                        switch.hold_off()
             except OSError:
                 traceback.print_exc()
 

@@ -1,0 +1,20 @@
+"""Holds off the dead man's switch of `model/switch.sh` while the worker is of use."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+
+from .layout import SETUP, RankState
+
+SIGN = "/dev/shm/poolform-wanted"
+
+
+def hold_off() -> None:
+    """Starts the count again. A machine without a switch has no such file."""
+    with contextlib.suppress(OSError):
+        os.utime(SIGN)
+
+
+def is_occupied(attempts: Mapping[str, RankState]) -> bool:
+    """An attempt that has ended counts until a scheduler collects it, or else it would be lost and run again."""
+    return any(id != SETUP or state["phase"] != "ended" for id, state in attempts.items())
