@@ -14,8 +14,8 @@ from .base import Difference, Existing, Properties, Resource, Unfinished
 
 T = TypeVar("T")
 
-# Hosts, as the spec spells them and joined by commas, that the user says run nothing of ours any more.
-ABANDON = "POOLFORM_ABANDON_HOSTS"
+# Workers, joined by commas, whose hosts that cannot be cleared run nothing of ours any more, on the user's word.
+ABANDON = "POOLFORM_ABANDON"
 
 
 def _on_each(hosts: Iterable[Host], step: Callable[[Host, Session], Awaitable[T]]) -> list[T | PoolformError]:
@@ -46,16 +46,22 @@ async def _greet(host: Host, session: Session) -> tuple[str, str]:
     return await session.learn_host_key(), await host.address(session)
 
 
-def _abandoned(host: Host) -> bool:
-    return host.login in (login.strip() for login in os.environ.get(ABANDON, "").split(","))
+def _worker(inputs: Properties) -> str:
+    """With the incarnation, so that a variable which stays set says nothing about the worker that comes next."""
+    return f"{inputs['key']}.{inputs['incarnation']}"
 
 
-def _stuck(host: Host, error: PoolformError) -> CloudError:
+def _abandoned(inputs: Properties) -> bool:
+    return _worker(inputs) in os.environ.get(ABANDON, "").split(",")
+
+
+def _stuck(inputs: Properties, error: PoolformError) -> CloudError:
     if not isinstance(error, Unreachable | HostKeyChanged):
         return CloudError(Fault.REFUSED, str(error))
     return CloudError(
         Fault.UNAVAILABLE if isinstance(error, Unreachable) else Fault.REFUSED,
-        f"{error} If it is gone for good or was installed anew, run this again with {ABANDON}={host.login}.",
+        f'{error} If the host is gone for good or was installed anew, run "poolform scheduler stop", '
+        f"then apply or destroy with {ABANDON}={_worker(inputs)}.",
     )
 
 
@@ -79,12 +85,12 @@ class Hosts(Resource):
             if isinstance(state, str):
                 if state != "held":
                     outputs["drift"] = f"its files have been removed from {host.login}"
-            elif _abandoned(host):
+            elif _abandoned(inputs):
                 outputs["drift"] = f"{host.login} has been abandoned"
             elif isinstance(state, HostKeyChanged):
-                raise _stuck(host, state)
+                raise _stuck(inputs, state)
             else:
-                outputs["warning"] = str(state)
+                outputs["warning"] = str(_stuck(inputs, state))
         return Existing(existing.id, outputs)
 
     def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
@@ -98,9 +104,9 @@ class Hosts(Resource):
 
     def delete(self, existing: Existing, inputs: Properties) -> None:
         hosts = hosts_of(inputs, existing.outputs["hostKeys"])
-        for host, error in zip(hosts, _on_each(hosts, Host.release), strict=True):
-            if error and not _abandoned(host):
-                raise _stuck(host, error)
+        for error in _on_each(hosts, Host.release):
+            if error and not _abandoned(inputs):
+                raise _stuck(inputs, error)
 
 
 RESOURCES = {"Hosts": Hosts()}

@@ -126,9 +126,7 @@ def _distrust(target: Target, reached: bool) -> PoolformError:
             f"The host key of {target} is not in your known_hosts, or another is. "
             'Log in to it once with ssh; if it was installed anew, first remove the old key with "ssh-keygen -R".'
         )
-    return HostKeyChanged(
-        f"The host key of {target} has changed, so nothing was sent to it. Find out why, then replace its worker."
-    )
+    return HostKeyChanged(f"The host key of {target} has changed, so nothing was sent to it.")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`infra: ssh`: each node is a host of the user's, reached with their own SSH settings."""
 
 import asyncio
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 
@@ -20,14 +21,23 @@ _LOOK_TIMEOUT = 20
 
 
 class HostLink(SshLink):
-    def __init__(self, host: Host, container: Container | None, volumes: Mapping[str, str]) -> None:
+    def __init__(
+        self, host: Host, container: Container | None, volumes: Mapping[str, str], shared_address: str | None
+    ) -> None:
+        """`shared_address` is where the worker's other nodes will look for this one, if there are any."""
         super().__init__(
             host.target, container=container, folder=bootstrap.FOLDER if container else host.folder, name=host.node
         )
         self._claimed = host
         self._folders = volumes
+        self._shared_address = shared_address
 
     async def install(self) -> Site:
+        if self._shared_address is not None and not re.fullmatch(r"(?!127\.)[\d.]+", self._shared_address):
+            raise PoolformError(
+                f'The other nodes cannot reach {self._claimed.login} at "{self._shared_address}". '
+                "Give its IPv4 address in ssh.addresses."
+            )
         full_paths = await self._claimed.admit(self.host, self._folders.values())
         self._volumes = dict(zip(self._folders, full_paths, strict=True))
         return replace(await super().install(), check_gpus=True)
@@ -91,7 +101,7 @@ class SshInfra(Infra):
             path: block(VolumeOptions, volume.spec.options, "ssh").path or ""
             for path, volume in blueprint.volumes.items()
         }
-        return HostLink(host, container, folders)
+        return HostLink(host, container, folders, node.address if blueprint.offer.shape.nodes > 1 else None)
 
     async def marked(self) -> Sequence[Marked]:
         """There is no account to list, and nothing is installed on a host before the state has it."""

@@ -107,7 +107,7 @@ class SshRules(Rules):
 
     def warnings(self, before: WorkerBlueprint | None, after: WorkerBlueprint | None) -> Iterator[str]:
         if before and not (after and after.incarnation == before.incarnation):
-            yield f"what jobs have written in its home on {before.offer.label} is deleted; volumes are kept"
+            yield "what jobs have written in the home of an SSH worker is deleted with it; volumes are kept"
 
     def check_volume(self, volume: VolumeSpec, settings: Blocks) -> Iterator[Flaw]:
         if not (volume.use_existing and block(VolumeOptions, volume.options, "ssh").path):

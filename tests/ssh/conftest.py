@@ -1,13 +1,11 @@
 import pytest
 
 from tests.ssh.lab import Lab
-from tests.tools import CACHE
 
 
 @pytest.fixture
 def lab(tmp_path, monkeypatch):
     with Lab(tmp_path / "lab") as lab:
         monkeypatch.setenv("HOME", str(lab.home))
-        monkeypatch.setenv("POOLFORM_CACHE", str(CACHE))
         monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
         yield lab

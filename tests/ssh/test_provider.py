@@ -9,18 +9,19 @@ import pytest
 
 from poolform.infras.base import BuiltWorker, Down, Record, Unreachable, Up, Waiting
 from poolform.infras.ssh import SshInfra
-from poolform.model.blueprint import Keys, Owner, VolumeBlueprint, WorkerBlueprint
+from poolform.model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
 from poolform.model.errors import PoolformError
 from poolform.model.faults import CloudError, Fault
 from poolform.model.offers import offers
 from poolform.model.spec import Template, VolumeSpec
 from poolform.provider.ssh import ABANDON, Hosts
+from tests.blueprints import KEYS, MARK
 from tests.emulators import docker
 from tests.ssh.lab import closing
 
 pytestmark = pytest.mark.slow
 
-OWNER = Owner("mark00000000", Keys.generate())
+OWNER = Owner(MARK, KEYS)
 HOSTS = Hosts()
 
 
@@ -114,6 +115,8 @@ def test_only_proof_makes_a_worker_down(lab, monkeypatch):
     worker = built(template([one, two], addresses={login(two): "10.9.9.9"}), inputs, existing)
     seen = observe(worker)
     assert isinstance(seen, Up) and [node.address for node in seen.nodes] == [one.address, "10.9.9.9"]
+    with pytest.raises(PoolformError, match=r"Give its IPv4 address in ssh\.addresses"):
+        install(worker, replace(seen.nodes[0], address="127.0.0.1"))
 
     two.run("rm -r /home/ubuntu/.poolform")
     assert observe(worker) == Down(f"its files have been removed from {login(two)}", seen.nodes[:1])
@@ -127,7 +130,7 @@ def test_only_proof_makes_a_worker_down(lab, monkeypatch):
     with pytest.raises(CloudError) as off:
         HOSTS.create(inputs)
     assert off.value.fault == Fault.STOCK
-    with pytest.raises(CloudError, match=f"{ABANDON}={login(two)}") as off:
+    with pytest.raises(CloudError, match=f"{ABANDON}=lab-0.1") as off:
         HOSTS.delete(existing, inputs)
     assert off.value.fault == Fault.UNAVAILABLE
 
@@ -138,7 +141,7 @@ def test_only_proof_makes_a_worker_down(lab, monkeypatch):
     for call in (HOSTS.read, HOSTS.delete):
         with pytest.raises(CloudError, match=r"host key .* has changed"):
             call(existing, inputs)
-    monkeypatch.setenv(ABANDON, f"elsewhere,{login(two)}")
+    monkeypatch.setenv(ABANDON, "other-0.2,lab-0.1")
     assert "drift" in HOSTS.read(existing, inputs).outputs
     HOSTS.delete(existing, inputs)
     assert not one.path(".poolform").exists() and not two.path(".poolform").exists()

@@ -2,16 +2,15 @@
 
 import pytest
 
-from poolform.model.errors import InvalidFile
 from poolform.model.login import split_login
-from poolform.model.offers import offers
 from poolform.model.spec_file import load_spec
+from tests.blueprints import offered, refusal
 from tests.tools import ROOT
 
 
 def test_the_example_groups_its_hosts_in_order():
     spec = load_spec(ROOT / "examples/ssh/poolform.yaml", "dev")
-    first, second = offers(spec.pools["lab"].template(), spec.options, spec.volumes)
+    first, second = offered(spec)
     assert first.machine["hosts"] == ["gpu1", "gpu2"]
     assert second.machine["hosts"] == ["ubuntu@10.0.0.5", "ubuntu@10.0.0.6:2222"]
     assert first.exclusive and first.price == 0 and (first.shape.nodes, first.shape.devices) == (2, 4)
@@ -43,9 +42,5 @@ def test_the_spellings_of_a_host():
         ("volumes: {v: {infra: ssh}}", "Add use_existing: true and ssh: {path"),
     ],
 )
-def test_bad_input_gets_one_error_with_the_fix(tmp_path, text, message):
-    (file := tmp_path / "poolform.yaml").write_text(f"name: lab\n{text}\n")
-    with pytest.raises(InvalidFile) as error:
-        load_spec(file, "dev")
-    (problem,) = error.value.problems
-    assert message in problem.message and problem.line == 2
+def test_bad_input_gets_one_error_with_the_fix(text, message):
+    assert message in refusal(text)

@@ -1,0 +1,89 @@
+"""`ssh` and `cp`."""
+
+import contextlib
+import os
+import shlex
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..model.errors import PoolformError
+from .common import File, StackName, open_context, say
+from .jobs import JobEnded
+
+if TYPE_CHECKING:
+    from ..api.visit import Door
+
+app = typer.Typer()
+
+
+@app.command()
+def ssh(
+    worker: Annotated[str, typer.Argument(metavar="WORKER")],
+    command: Annotated[list[str] | None, typer.Argument(metavar="[-- CMD...]")] = None,
+    job: Annotated[int | None, typer.Option(metavar="ID", help="Use this running job's folder and variables.")] = None,
+    node: Annotated[int | None, typer.Option(help="Which node, from 0. Default: the first, or the job's.")] = None,
+    ports: Annotated[
+        list[str] | None, typer.Option("--forward", "-L", metavar="[LOCAL:]PORT", help="Forward a port of the node.")
+    ] = None,
+    no_command: Annotated[bool, typer.Option("--no-command", "-N", help="Only forward ports, until Ctrl-C.")] = False,
+    tty: Annotated[bool, typer.Option("--tty", "-t", help="Give the command a terminal.")] = False,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Open a shell on a worker, run a command there, or forward ports."""
+    import asyncio
+
+    from ..api import access, visit
+
+    forwards = [visit.Forward.parse(text) for text in ports or ()]
+    if no_command and (command or not forwards):
+        raise PoolformError("-N only forwards ports. Give it -L, and no command.")
+    if tty and not os.isatty(0):
+        raise PoolformError("-t needs a terminal as input. Leave it out.")
+    context = open_context(file, stack)
+
+    async def run() -> int:
+        async with access.enter(context, worker, node, job) as door, contextlib.AsyncExitStack() as tunnels:
+            for forward in forwards:
+                port = await tunnels.enter_async_context(visit.forwarding(door.link, forward, say))
+                say(f"127.0.0.1:{port} leads to port {forward.remote} of {worker}.")
+            if no_command:
+                await asyncio.Event().wait()
+            return await _converse(door, _shell(command or []), tty or (not command and os.isatty(0)))
+
+    raise JobEnded(asyncio.run(run()))
+
+
+def _shell(words: list[str]) -> list[str]:
+    if not words:
+        return ["bash"]
+    return ["bash", "-c", f"[ ! -f ~/.bashrc ] || . ~/.bashrc; {words[0] if len(words) == 1 else shlex.join(words)}"]
+
+
+async def _converse(door: "Door", argv: list[str], in_terminal: bool) -> int:
+    from dataclasses import replace
+
+    from . import terminal
+
+    if not in_terminal:
+        return await door.run(argv, terminal.keys(follow_size=False), terminal.show)
+    door = replace(door, env={**door.env, "TERM": os.environ.get("TERM", "xterm")})
+    with terminal.raw():
+        return await door.run(argv, terminal.keys(follow_size=True), terminal.show, terminal.size())
+
+
+@app.command()
+def cp(
+    source: Annotated[str, typer.Argument(metavar="FROM")],
+    destination: Annotated[str, typer.Argument(metavar="TO")],
+    node: Annotated[int, typer.Option(help="Which node of the worker, from 0.")] = 0,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Copy a file or folder. FROM and TO are each a path here, WORKER:PATH or VOLUME:PATH."""
+    import asyncio
+
+    from ..api import access
+
+    asyncio.run(access.copy(open_context(file, stack), source, destination, node))

@@ -1,0 +1,193 @@
+"""The node's end of `poolform ssh` and `poolform cp`: one command, for one client, where jobs run.
+
+It needs no sshd, daemon or Ray, so it works on every infra and on a worker whose set-up has failed.
+`python -m poolform.worker.visit` reads a token, prints a loopback port, and serves the first client that has the token.
+"""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import sys
+import termios
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from pathlib import Path
+from typing import Any, TypedDict
+
+from . import processes
+from .layout import SETUP, NodeFolder, read_json
+from .wire import Channel
+
+# To a command: {"in": bytes}, where empty bytes end the input, or {"size": [rows, columns]}.
+# From it: {"out": bytes} and {"err": bytes}; on the wire also {"exit": code} or {"refused": why}.
+Message = dict[str, Any]
+Emit = Callable[[Message], Awaitable[None]]
+Work = Coroutine[Any, Any, None]
+
+_CHUNK = 1 << 18
+_PATIENCE = 60
+
+
+class Visit(TypedDict):
+    root: str
+    argv: list[str]
+    env: dict[str, str]
+    # The running attempt whose folder and environment to take.
+    attempt: str | None
+    # Rows and columns, if the command gets a terminal.
+    terminal: tuple[int, int] | None
+
+
+class Refused(Exception):
+    """In words for the user."""
+
+
+class _Screen(asyncio.StreamReaderProtocol):
+    def connection_lost(self, exc: Exception | None) -> None:
+        """Linux ends a terminal's output with an error, which would discard what has not been read yet."""
+        super().connection_lost(None)
+
+
+async def run_piped(argv: list[str], messages: AsyncIterator[Message], emit: Emit, **options: Any) -> int:
+    """Runs a command until it has ended and its output has too. Cancelling this hangs up on the command."""
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        *argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, limit=_CHUNK, **options
+    )
+    assert process.stdin and process.stdout and process.stderr
+    stdin = process.stdin
+
+    async def feed() -> None:
+        async for message in messages:
+            # What the command does not want is dropped.
+            with contextlib.suppress(OSError):
+                if not message["in"]:
+                    stdin.close()
+                elif not stdin.is_closing():
+                    stdin.write(message["in"])
+                    await stdin.drain()
+
+    async def relay(stream: asyncio.StreamReader, kind: str) -> None:
+        while data := await stream.read(_CHUNK):
+            await emit({kind: data})
+
+    return await _attend(process, feed(), relay(process.stdout, "out"), relay(process.stderr, "err"))
+
+
+async def _run_in_terminal(
+    argv: list[str], size: tuple[int, int], messages: AsyncIterator[Message], emit: Emit, **options: Any
+) -> int:
+    near, far = os.openpty()
+    termios.tcsetwinsize(near, size)
+    process = await asyncio.create_subprocess_exec(*argv, preexec_fn=lambda: os.login_tty(far), **options)
+    os.close(far)
+    loop, screen = asyncio.get_running_loop(), asyncio.StreamReader()
+    await loop.connect_read_pipe(lambda: _Screen(screen), os.fdopen(os.dup(near), "rb", 0))
+    keyboard, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(os.dup(near), "wb", 0))
+
+    async def feed() -> None:
+        async for message in messages:
+            if "size" in message:
+                termios.tcsetwinsize(near, message["size"])
+            else:
+                keyboard.write(message["in"] or b"\x04")
+
+    async def relay() -> None:
+        # What the shell left in the background may hold the terminal open for ever, so silence ends it too.
+        while True:
+            try:
+                data = await asyncio.wait_for(screen.read(_CHUNK), 0.2)
+            except TimeoutError:
+                if process.returncode is None:
+                    continue
+                return
+            if not data:
+                return
+            await emit({"out": data})
+
+    return await _attend(process, feed(), relay())
+
+
+async def _attend(process: asyncio.subprocess.Process, feed: Work, *relays: Work) -> int:
+    """The exit code, as a shell gives it. If `feed` fails, the client has gone."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            feeding = group.create_task(feed)
+            await asyncio.wait([group.create_task(relay) for relay in relays])
+            code = await process.wait()
+            feeding.cancel()
+    except BaseException:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGHUP)
+        await process.communicate()
+        raise
+    return 128 - code if code < 0 else code
+
+
+def _surroundings(visit: Visit) -> tuple[str, dict[str, str]]:
+    """The folder and variables of the attempt, or else those of the pool's set-up."""
+    node = NodeFolder(Path(visit["root"]))
+    orders = read_json(node.attempt(visit["attempt"] or SETUP).path / "orders.json")
+    if not orders and visit["attempt"]:
+        raise Refused("the job's folder is not on this node")
+    cwd, env = (orders["cwd"], orders["env"]) if orders else (visit["root"], dict(os.environ))
+    # Marked as the node's, so that it outlives the attempt but not the worker.
+    return cwd, env | visit["env"] | {processes.MARK: visit["root"]}
+
+
+async def _serve(channel: Channel) -> None:
+    async def messages() -> AsyncIterator[Message]:
+        while True:
+            yield await channel.receive()
+
+    visit: Any = await channel.receive()
+    try:
+        folder, env = _surroundings(visit)
+        if visit["terminal"]:
+            code = await _run_in_terminal(
+                visit["argv"], visit["terminal"], messages(), channel.send, cwd=folder, env=env
+            )
+        else:
+            code = await run_piped(visit["argv"], messages(), channel.send, cwd=folder, env=env)
+        await channel.send({"exit": code})
+    except (Refused, OSError, ValueError) as error:
+        await channel.send({"refused": str(error)})
+    # Closing over unread input would reset the connection, and lose the last of the output.
+    async for _ in messages():
+        pass
+
+
+async def _await_client(listener: socket.socket, token: str) -> None:
+    admitted: asyncio.Queue[Channel] = asyncio.Queue()
+
+    async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = Channel(reader, writer)
+        try:
+            await channel.authenticate(token, as_runner=True)
+            admitted.put_nowait(channel)
+        except OSError:
+            channel.close()
+
+    server = await asyncio.start_server(admit, sock=listener)
+    channel = await asyncio.wait_for(admitted.get(), _PATIENCE)
+    server.close()
+    await _serve(channel)
+
+
+def main() -> None:
+    token = sys.stdin.read()
+    listener = socket.create_server(("127.0.0.1", 0))
+    print(listener.getsockname()[1], flush=True)
+    if os.fork():
+        return
+    os.setsid()
+    # Whoever started this waits for its output to end.
+    nowhere = os.open(os.devnull, os.O_RDWR)
+    for descriptor in (0, 1, 2):
+        os.dup2(nowhere, descriptor)
+    asyncio.run(_await_client(listener, token))
+
+
+if __name__ == "__main__":
+    main()
