@@ -58,7 +58,7 @@ class Worker(Model):
     # What it is built from now. It lags behind the pool's until the worker is idle.
     revision: str
     # None when every offer has been tried. It then has no machines.
-    offer: Offer | None
+    offer: Offer | None = None
     incarnation: int
     restarts: int = 0
     stopped: bool = False
