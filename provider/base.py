@@ -53,6 +53,10 @@ class Resource(ABC):
         """Raises CloudError to refuse inputs, in previews too. Inputs that are not known yet are left out."""
         return
 
+    def notice(self, inputs: Properties) -> str | None:
+        """What a plan should say of something that is not in the state yet, as "warning" does of what is."""
+        return None
+
     def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
         """Compares inputs. Extend it to repair drift: `existing` has what the last `read` found."""
         changed = frozenset(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))

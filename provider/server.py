@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import signal
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -73,6 +73,9 @@ def _existing(id: str, outputs: struct_pb2.Struct) -> Existing:
 
 
 class Provider(provider_pb2_grpc.ResourceProviderServicer):
+    def __init__(self, on_notice: Callable[[str, str], None] | None) -> None:
+        self._on_notice = on_notice
+
     def GetPluginInfo(self, request: Any, context: Any) -> Any:
         return plugin_pb2.PluginInfo(version="0.1.0")
 
@@ -90,6 +93,8 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         known = {key: value for key, value in _properties(request.news).items() if UNKNOWN not in str(value)}
         with _reporting(context, request.news):
             _resource(request.urn).check(_properties(request.olds), known)
+            if self._on_notice and not request.olds and (notice := _resource(request.urn).notice(known)):
+                self._on_notice(request.urn, notice)
         return provider_pb2.CheckResponse(inputs=request.news)
 
     def Diff(self, request: Any, context: Any) -> Any:
@@ -130,12 +135,12 @@ class Provider(provider_pb2_grpc.ResourceProviderServicer):
         return empty_pb2.Empty()
 
 
-def serve() -> tuple[grpc.Server, int]:
-    """Starts the plugin on a loopback port."""
+def serve(on_notice: Callable[[str, str], None] | None = None) -> tuple[grpc.Server, int]:
+    """Starts the plugin on a loopback port. `on_notice` gets a URN and what a plan should say of it."""
     base.cancelled.clear()
     options = [("grpc.max_receive_message_length", 400 * 1024**2), ("grpc.so_reuseport", 0)]
     server = grpc.server(ThreadPoolExecutor(PARALLEL + 4), options=options)
-    provider_pb2_grpc.add_ResourceProviderServicer_to_server(Provider(), server)
+    provider_pb2_grpc.add_ResourceProviderServicer_to_server(Provider(on_notice), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     return server, port
