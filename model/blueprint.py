@@ -47,6 +47,8 @@ class Offer(Model):
     shape: Shape = Shape()
     # Dollars an hour for the whole worker. None is unknown.
     price: float | None = None
+    # Where that price is from, with its date.
+    price_source: str = ""
     # Seconds after which the cloud takes the machines back.
     run_duration: float | None = None
     # Only one worker at a time can hold it, like a group of SSH hosts.
@@ -135,6 +137,8 @@ class WorkerBlueprint:
     # When it grows, the component must start machines that the cloud has stopped.
     restarts: int = 0
     stopped: bool = False
+    # If set, an infra that `can_shut_down` must have each machine run `switch.boot_script` of it at every boot.
+    shutdown_after: float | None = None
     # By the path they are mounted at.
     volumes: Mapping[str, VolumeBlueprint] = field(default_factory=dict[str, VolumeBlueprint])
     # The values of the pool's secrets. Wrap one in pulumi.Output.secret before it becomes an input.

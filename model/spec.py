@@ -73,10 +73,19 @@ class Template(Model):
         return list(dict.fromkeys(place.infra for place in self.places))
 
 
+def _long_enough(seconds: float) -> float:
+    if seconds < 300:
+        raise ValueError("a machine needs time to start and be reached. Write 5m or more.")
+    return seconds
+
+
 class Scale(Model):
     min: int = Field(default=0, ge=0, le=MAX_WORKERS, description="Workers kept when there is no work.")
     max: int = Field(ge=0, le=MAX_WORKERS, description="The most workers.")
     idle: Duration = Field(default=600.0, description="How long a worker above min may be idle before it goes.")
+    unattended: Annotated[Duration, AfterValidator(_long_enough)] = Field(
+        default=1800.0, description="How long an idle worker above min waits for a scheduler before it shuts down."
+    )
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:

@@ -42,6 +42,12 @@ class Pool(Model):
     price: float | None = None
     # Set if this is no pool of the spec, but the worker of one job.
     job: int | None = None
+
+    def shutdown_after(self, worker: str) -> float | None:
+        """The first `min` workers of a pool are meant to stay, with or without a scheduler."""
+        scales = self.scale.min < self.scale.max
+        return self.scale.unattended if self.job or (scales and number(worker) >= self.scale.min) else None
+
     protect: bool = False
     # Jobs that were submitted under one of these are this pool's.
     former_names: tuple[str, ...] = ()
@@ -62,6 +68,8 @@ class Worker(Model):
     incarnation: int
     restarts: int = 0
     stopped: bool = False
+    # The time of its dead man's switch. It is part of the machines, so it changes only with them.
+    shutdown_after: float | None = None
     # What is to happen once it is idle.
     leaving: bool = False
     replace: bool = False
@@ -180,6 +188,7 @@ class Desire:
             incarnation=worker.incarnation,
             restarts=worker.restarts,
             stopped=worker.stopped,
+            shutdown_after=worker.shutdown_after,
             volumes={path: self.volume(volume) for path, volume in revision.template.volumes.items()},
             secrets={variable: self.secrets[name] for variable, name in revision.secrets.items()},
         )

@@ -71,7 +71,11 @@ def new_workers(intent: Intent, pool: str, count: int, workers: Mapping[str, Wor
     for name in itertools.islice(names, max(count, 0)):
         offer = first_offer(offers, itertools.chain(workers.values(), added.values()))
         added[name] = Worker(
-            pool=pool, revision=intent.pools[pool].revision, offer=offer, incarnation=intent.generation + 1
+            pool=pool,
+            revision=intent.pools[pool].revision,
+            offer=offer,
+            incarnation=intent.generation + 1,
+            shutdown_after=intent.pools[pool].shutdown_after(name),
         )
     return added
 
@@ -91,7 +95,9 @@ def changed(intent: Intent, name: str, offers: Sequence[Offer], workers: Mapping
     needed = move(intent, worker, offers)
     offer = needed.offer or first_offer(offers, (other for key, other in workers.items() if key != name))
     result = worker.model_copy(update={"revision": pool.revision, "stopped": pool.stopped, "offer": offer})
-    return _anew(intent, result, offer) if needed.replaces or worker.replace else result
+    if needed.replaces or worker.replace:
+        return _anew(intent, result.model_copy(update={"shutdown_after": pool.shutdown_after(name)}), offer)
+    return result
 
 
 def _anew(intent: Intent, worker: Worker, offer: Offer | None, tried: tuple[Try, ...] = ()) -> Worker:

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from . import gang
+from . import gang, switch
 from .agent import Agent, Request
 from .layout import SETUP, Launch, NodeFolder, RankState, read_json, write_json
 from .wire import PROTOCOL, Channel
@@ -67,6 +67,7 @@ class Runner:
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._leader: Channel | None = None
         self._told: object = None
+        self._heard = False
         self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -74,6 +75,7 @@ class Runner:
         server = await asyncio.start_server(self._converse, "127.0.0.1", 0)
         for index in range(len(self._agents)):
             self._spawn(self._watch(index))
+        self._spawn(self._keep_machines_on())
         write_json(self._node.runner_port, server.sockets[0].getsockname()[1])
         while True:
             await self._changed.wait()
@@ -102,6 +104,14 @@ class Runner:
                 self._states[index] = None
                 self._changed.set()
                 await asyncio.sleep(0.5)
+
+    async def _keep_machines_on(self) -> None:
+        """Nodes stand or fall together, so one that has work holds off the dead man's switch on all."""
+        while True:
+            if self._heard or any(switch.is_occupied(states) for states in self._states if states):
+                self._heard = False
+                await asyncio.gather(*(agent.call("keep_on") for agent in self._agents), return_exceptions=True)
+            await asyncio.sleep(_IDLE_POLL)
 
     async def _read(self, index: int) -> dict[str, RankState]:
         async with self._reading[index]:
@@ -162,6 +172,7 @@ class Runner:
                 self._leader = None
 
     async def _answer(self, channel: Channel, message: dict[str, Any]) -> None:
+        self._heard = True
         for_anyone: dict[str, Callable[..., Awaitable[Any]]] = {
             "hello": self.hello,
             "ping": lambda: asyncio.sleep(0),

@@ -88,6 +88,10 @@ class Rules(ABC):
     def can_stop(self, offer: Offer) -> bool:
         return False
 
+    def can_shut_down(self, offer: Offer) -> bool:
+        """Whether its machines get the dead man's switch, because they cost nothing more once they are off."""
+        return False
+
     def warnings(self, before: WorkerBlueprint | None, after: WorkerBlueprint | None) -> Iterable[str]:
         """What a plan should say when it creates, changes or deletes this worker."""
         return ()
