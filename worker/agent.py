@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any, TypedDict
 
-from . import processes
+from . import processes, switch
 from .environment import QUIET_RAY, job_variables
 from .files import Blobs, remove_tree
 from .keeper import Orders
@@ -74,6 +74,9 @@ class Agent:
     def wait(self, longest: float) -> None:
         """Returns as soon as an attempt has started or ended."""
         select.select([self._events], [], [], longest)
+
+    def keep_on(self) -> None:
+        switch.hold_off()
 
     def fileno(self) -> int:
         return self._events
