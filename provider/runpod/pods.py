@@ -117,6 +117,9 @@ class Pod(Resource):
         difference = super().diff(existing, old, new)
         if existing.outputs["image"] != new.get("image"):
             return replace(difference, replace=difference.replace | {"image"})
+        # A pod that stopped by itself may never start again, and a new one can come from any offer.
+        if existing.outputs["stopped"] and not old["stopped"] and not new.get("stopped"):
+            return replace(difference, replace=difference.replace | {"stopped"})
         if existing.outputs["stopped"] != new.get("stopped"):
             return replace(difference, update=frozenset({"stopped"}))
         return difference

@@ -1,5 +1,7 @@
 """Network volumes. They hold data, so no change of inputs ever replaces one."""
 
+from collections.abc import Callable
+
 from ...infras.runpod.account import VOLUMES, volume_name
 from ...infras.runpod.client import Json, client
 from ...model.errors import PoolformError
@@ -33,9 +35,13 @@ def _choose(inputs: Properties, volumes: list[Json]) -> Json | None:
     return None
 
 
+def _named(name: str) -> Callable[[Json], bool]:
+    return lambda volume: volume["name"] == name
+
+
 def _adoptable(inputs: Properties) -> Json | None:
     name = _name(inputs)
-    return _choose(inputs, finding.left_behind(VOLUMES, name, lambda volume: volume["name"] == name))
+    return _choose(inputs, finding.left_behind(VOLUMES, name, _named(name)))
 
 
 def _too_small(size: int, inputs: Properties) -> bool:
@@ -45,9 +51,7 @@ def _too_small(size: int, inputs: Properties) -> bool:
 def _outputs(size: int, inputs: Properties) -> Properties:
     outputs: Properties = {"actualSizeGb": size}
     if size != inputs.get("sizeGb", size) and not _too_small(size, inputs):
-        outputs["warning"] = (
-            f'Volume "{inputs["key"]}" has {size} GB, not the {inputs["sizeGb"]} asked for, and is left so.'
-        )
+        outputs["warning"] = f"it has {size} GB, not the {inputs['sizeGb']} asked for, and is left so."
     return outputs
 
 
@@ -77,6 +81,10 @@ class NetworkVolume(Resource):
         elif change := _forbidden_change(old, new):
             raise PoolformError(f'Volume "{new["key"]}" cannot {change}. {_MOVE_BY_HAND}')
 
+    def notice(self, inputs: Properties) -> str | None:
+        volume = _adoptable(inputs)
+        return _outputs(volume["size"], inputs).get("warning") if volume else None
+
     def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
         return Difference(update=super().diff(existing, old, new).replace)
 
@@ -85,7 +93,7 @@ class NetworkVolume(Resource):
             return Existing(volume["id"], _grown(volume["id"], volume["size"], inputs))
         name = _name(inputs)
         body = {"name": name, "size": inputs["sizeGb"], "dataCenter": inputs["dataCenter"], "type": inputs["tier"]}
-        id = finding.create_once(VOLUMES, name, lambda _: True, lambda: client().create(VOLUMES.path, body)["id"])
+        id = finding.create_once(VOLUMES, name, _named(name), lambda: client().create(VOLUMES.path, body)["id"])
         return Existing(id, _outputs(inputs["sizeGb"], inputs))
 
     def read(self, existing: Existing, inputs: Properties) -> Existing | None:

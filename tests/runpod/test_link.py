@@ -8,16 +8,7 @@ from poolform.infras.base import Denied, Site, Unreachable, Up
 from poolform.infras.runpod import INFRA
 from poolform.infras.runpod.link import with_survey
 from poolform.model.quantities import GIB
-from tests.emulators.runpod import Containers
-from tests.fetch.runtime import IMAGE
-from tests.runpod.rig import AWKWARD, OWNER, built_worker, emulated
-
-
-@pytest.fixture
-def api(monkeypatch, tmp_path):
-    monkeypatch.setenv("POOLFORM_HOME", str(tmp_path / "home"))
-    with emulated(monkeypatch, Containers(tmp_path, read_only=IMAGE)) as emulator:
-        yield emulator
+from tests.runpod.rig import AWKWARD, OWNER, built_worker
 
 
 async def until(infra, worker, wanted):
@@ -32,9 +23,9 @@ def is_up(observation):
 
 
 @pytest.mark.slow
-def test_a_pod_is_reached_by_its_pinned_key_and_again_after_a_restart(api, tmp_path):
+def test_a_pod_is_reached_by_its_pinned_key_and_again_after_a_restart(pods, tmp_path):
     worker = built_worker(tmp_path, gpuCount=2, env={"TEXT": AWKWARD})
-    (pod,) = api.account.pods.values()
+    (pod,) = pods.account.pods.values()
 
     async def scenario():
         infra = INFRA(OWNER)
@@ -47,19 +38,19 @@ def test_a_pod_is_reached_by_its_pinned_key_and_again_after_a_restart(api, tmp_p
         assert (await link.run("touch /root/scratch")).code == 0
 
         # The command exits, and RunPod runs it again.
-        machine = api.account.containers.machines[pod.id]
-        with api.account.lock:
+        machine = pods.account.containers.machines[pod.id]
+        with pods.account.lock:
             machine.power_off()
-            api.account.tick()
+            pods.account.tick()
         assert machine.wait_for_ssh().path("/root/scratch").exists()
         await link.close()
         assert (await link.run("true")).code == 0, "the same container has the same key"
 
         # Were the start time to stay, only the broken link would tell that the pod has moved.
-        with api.account.lock:
+        with pods.account.lock:
             started_at = pod.started_at
-            api.account.act(pod, "restart")
-            api.account.tick()
+            pods.account.act(pod, "restart")
+            pods.account.tick()
             pod.started_at = started_at
         with pytest.raises(Unreachable):
             await link.run("true")
@@ -74,8 +65,8 @@ def test_a_pod_is_reached_by_its_pinned_key_and_again_after_a_restart(api, tmp_p
 
 
 @pytest.mark.slow
-def test_an_image_whose_sshd_cannot_start_is_denied(api, tmp_path):
-    api.account.containers.machine_options["files"] = {"/usr/sbin/sshd": "#!/bin/sh\nexit 1\n"}
+def test_an_image_whose_sshd_cannot_start_is_denied(pods, tmp_path):
+    pods.account.containers.machine_options["files"] = {"/usr/sbin/sshd": "#!/bin/sh\nexit 1\n"}
     denied = asyncio.run(until(INFRA(OWNER), built_worker(tmp_path), lambda seen: isinstance(seen, Denied)))
     assert "its image's sshd does not start" in str(denied.error)
 

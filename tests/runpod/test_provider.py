@@ -139,11 +139,17 @@ def test_a_bad_request_stops_but_a_forbidden_offer_or_refused_bid_leads_to_the_n
 def test_a_create_that_works_but_does_not_say_so_buys_once(api, monkeypatch, resource, inputs, outcome):
     if outcome == "hang":
         monkeypatch.setattr(client, "TIMEOUT", 3)
+    foreign_pod(api)
+    api.account.create_volume({"name": "data", "size": 20, "dataCenter": "EU-RO-1"})
+    api.account.create_registry({"name": "theirs", "username": "u", "password": "p"})
+    compute = {"gpuTypeId": H100, "gpuCountPerPod": 8, "podCount": 2}
+    api.account.create_cluster({"name": "theirs", "type": "TRAINING", "image": "i", "compute": compute})
+    theirs = api.account.ledger()
     api.fail("POST .*", outcome, after=True, detail="internal error" if outcome == 500 else None)
     existing = resource.create(inputs)
     assert len(creates(api)) == 1
     resource.delete(existing, inputs)
-    assert api.account.ledger() == []
+    assert api.account.ledger() == theirs
 
 
 def test_a_pod_that_reaches_the_list_late_is_waited_for_or_adopted_by_the_next_run(api, monkeypatch):
@@ -267,8 +273,9 @@ def test_drift_is_named_and_repaired(api):
     api.account.outbid(existing.outputs["podId"])
     outbid = POD.read(existing, inputs)
     assert "outbid" in outbid.outputs["drift"]
-    assert POD.diff(outbid, inputs, inputs) == Difference(update={"stopped"})
-    POD.update(outbid, inputs, inputs)
+    assert POD.diff(outbid, inputs, inputs).replace == {"stopped"}
+    # Even when it was poolform that stopped it, a spot pod is bid for anew.
+    POD.update(outbid, inputs | {"stopped": True}, inputs)
     (pod,) = api.account.pods.values()
     assert (pod.bid, pod.halted, pod.id == existing.outputs["podId"]) == (0.3, None, False)
 
