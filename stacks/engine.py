@@ -117,7 +117,10 @@ class Run:
         elif step.old and step.new and (step.old.outputs != outputs or step.old.inputs != step.new.inputs):
             self.preview.moved.add(key)
         if "warning" in outputs:
-            self.preview.warnings.append(f"{key.removeprefix('volume.')}: {outputs['warning']}")
+            self.warn(key, outputs["warning"])
+
+    def warn(self, key: str, text: str) -> None:
+        self.preview.warnings.append(f"{key.removeprefix('volume.')}: {text}")
 
 
 def _is_real(step: automation.StepEventMetadata) -> bool:
@@ -132,7 +135,7 @@ def _uncoloured(message: str) -> str:
 
 @contextlib.contextmanager
 def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[Run]:
-    plugin, port = server.serve()
+    plugin, port = server.serve(lambda urn, text: run.warn(key_of(urn), text))
     # A program that failed leaves coroutines behind, which Python would report long after the real error.
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
@@ -140,7 +143,8 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
             attached = ",".join(filter(None, (f"poolform:{port}", os.environ.get("PULUMI_DEBUG_PROVIDERS"))))
             command = Command(backend.environment | {"PULUMI_DEBUG_PROVIDERS": attached})
             workspace = _Workspace(work_dir=str(folder), pulumi_command=command)
-            yield Run(_Stack(backend.project.stack, workspace, StackInitMode.SELECT), command)
+            run = Run(_Stack(backend.project.stack, workspace, StackInitMode.SELECT), command)
+            yield run
     finally:
         plugin.stop(0)
         sys.unraisablehook = hook
