@@ -11,6 +11,7 @@ from ...blueprint import Offer, Shape, VolumeBlueprint, WorkerBlueprint
 from ...errors import suggest
 from ...fields import Duration, Model, Several, Text, one_of
 from ...place import Place
+from ...prices import Quote, listed
 from ...quantities import GIB, Amount, format_number
 from ...resources import Resources
 from ...spec import Blocks, PoolSpec, Template, VolumeSpec
@@ -106,6 +107,10 @@ def _exactly(amount: Amount | None) -> float | None:
     return amount.value if amount and not amount.at_least else None
 
 
+def _quote(key: str, count: int) -> Quote:
+    return listed("runpod", {key: count}) or Quote()
+
+
 def _gpu_offers(choice: Choice, name: str, count: int) -> Iterator[Offer]:
     own, resources, nodes = options(choice.template), choice.resources, choice.template.nodes
     bid = own.bid_per_gpu if choice.provisioning == "spot" else None
@@ -126,23 +131,28 @@ def _gpu_offers(choice: Choice, name: str, count: int) -> Iterator[Offer]:
     )
     for gpu in hardware.gpu_ids(name, clustered=nodes > 1):
         machine = {"gpu": gpu, "gpu_count": count} | {key: wish for key, wish in wishes.items() if wish}
+        quote = Quote(round(bid * count, 4), "the bid") if bid else _quote(f"{own.cloud}/{gpu}", count * nodes)
         yield Offer(
             place=_place(choice),
             provisioning=choice.provisioning,
             machine=machine | _container(choice, _GPU_DISK_GB),
             label=f"{count}x {gpu}" + " (Community)" * (own.cloud == "community"),
             shape=shape,
-            price=round(bid * count, 4) if bid else None,
+            price=quote.price,
+            price_source=quote.source,
         )
 
 
 def _cpu_offers(choice: Choice) -> Iterator[Offer]:
     for instance in hardware.cpu_instances(choice.resources):
+        quote = _quote(instance.flavor, instance.vcpus)
         yield Offer(
             place=_place(choice),
             machine={"instance_type": str(instance)} | _container(choice, _CPU_DISK_GB),
             label=str(instance),
             shape=Shape(cpus=instance.vcpus, memory=instance.memory_gb * GIB),
+            price=quote.price,
+            price_source=quote.source,
         )
 
 
@@ -268,8 +278,8 @@ class RunPodRules(Rules):
             return
         if after.offer.provisioning == "spot" and (before is None or before.incarnation != after.incarnation):
             bid = format_number(after.offer.machine["bid_per_gpu"])
-            listed = "on-demand" in after.template.provisioning
-            then = "On-demand is tried next" if listed else "No on-demand pod is bought in its place"
+            fallback = "on-demand" in after.template.provisioning
+            then = "On-demand is tried next" if fallback else "No on-demand pod is bought in its place"
             yield f"RunPod is withdrawing spot pods, and may refuse the bid of ${bid} a GPU. {then}."
         if after.stopped and before and not before.stopped:
             yield "RunPod wipes a stopped pod's disk and gives up its GPUs. Only network volumes keep their files."
