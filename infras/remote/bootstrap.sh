@@ -5,6 +5,8 @@
 #   $folder/nodes/NAME      a node's root
 
 set -eu
+# A slow upload must not set off the dead man's switch, if the machine has one.
+touch -c /dev/shm/poolform-wanted 2>/dev/null || true
 case $folder in "~/"*) folder=$HOME/${folder#"~/"} ;; esac
 name=$recipe-$(uname -m)
 runtime=$folder/runtimes/$name
