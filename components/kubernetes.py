@@ -140,11 +140,10 @@ class KubernetesCluster(pulumi.ComponentResource):
             "updateStrategy": {"type": "OnDelete"},
             "template": template,
         }
-        # The server and its webhooks rewrite templates (0.5 to 500m), so the revision alone says when one has changed.
+        # Only the revision replaces pods. A template that a webhook has rewritten is set back, which ends no job.
         replacing = pulumi.ResourceOptions(
             parent=self,
             depends_on=needs,
-            ignore_changes=["spec.template"],
             replace_on_changes=[f'metadata.annotations["{_REVISION}"]'],
             delete_before_replace=True,
         )

@@ -11,7 +11,7 @@ from ..infras.kubernetes.claims import CLAIMS, delete_claim
 from ..infras.kubernetes.client import Client, Object
 from ..model.faults import CloudError, Fault
 from ..model.infras.kubernetes.names import KEY_ANNOTATION, MARK_LABEL
-from ..model.infras.kubernetes.pod import quantity
+from ..model.infras.kubernetes.spelling import size_quantity
 from .base import Difference, Existing, Properties, Resource
 
 T = TypeVar("T")
@@ -61,7 +61,9 @@ def _described(claim: Object, inputs: Properties) -> Existing:
     outputs = {key: inputs[key] for key in ("context", "namespace", "claim")}
     outputs |= {"size": size, "bound": claim["status"]["phase"] == "Bound"}
     if inputs.get("size", size) != size and (inputs["useExisting"] or size > inputs["size"]):
-        outputs["warning"] = f"the claim has {quantity(size)}, not {quantity(inputs['size'])}, and stays as it is"
+        outputs["warning"] = (
+            f"the claim has {size_quantity(size)}, not {size_quantity(inputs['size'])}, and stays as it is"
+        )
     return Existing(f"{inputs['namespace']}/{inputs['claim']}", outputs)
 
 
@@ -106,7 +108,7 @@ class Claim(Resource):
         spec = {
             "accessModes": [inputs["accessMode"]],
             "storageClassName": inputs.get("storageClass"),
-            "resources": {"requests": {"storage": quantity(inputs["size"])}},
+            "resources": {"requests": {"storage": size_quantity(inputs["size"])}},
         }
         body = {"metadata": metadata, "spec": spec}
         return _described(self._call(inputs, lambda c: c.request("POST", c.path(CLAIMS), body)), inputs)
@@ -120,7 +122,7 @@ class Claim(Resource):
             return self._adopt(new).outputs
         patch: Object = {"metadata": {"labels": dict.fromkeys(old.get("labels", ())) | new["labels"]}}
         if new["size"] > existing.outputs["size"]:
-            patch["spec"] = {"resources": {"requests": {"storage": quantity(new["size"])}}}
+            patch["spec"] = {"resources": {"requests": {"storage": size_quantity(new["size"])}}}
         claim = self._call(new, lambda c: c.request("PATCH", c.path(CLAIMS, new["claim"]), patch))
         return _described(claim, new).outputs
 

@@ -20,6 +20,8 @@ from poolform.model.place import Place
 from poolform.provider.kubernetes import RESOURCES
 from tests.blueprints import KEYS, MARK
 from tests.emulators.kubernetes.cluster import collection
+from tests.emulators.kubernetes.plugin import pruned
+from tests.harness import until
 from tests.kubernetes.workers import build, observed
 from tests.tools import ROOT
 
@@ -242,16 +244,11 @@ def test_the_real_scheduler_finds_each_platforms_accelerators(cluster):
 def test_a_pod_that_comes_back_is_still_a_loss(cluster):
     workers = {name: build(cluster, name, "nodes: 2") for name in ("deleted", "evicted", "starved", "oom", "unset")}
 
-    def watches():
-        lines = cluster.plane.api.get("/metrics").text.splitlines()
-        ours = ("apiserver_longrunning_requests", 'resource="pods"', 'scope="namespace"', 'verb="WATCH"')
-        return sum(int(line.split()[-1]) for line in lines if all(part in line for part in ours))
-
     async def scenario(infra):
         nodes = {name: (await observed(infra, worker, Up)).nodes for name, worker in workers.items()}
         second = {name: pair[1].via["pod"] for name, pair in nodes.items()}
         pods = collection("ml", "pods")
-        assert watches() == 1
+        await asyncio.to_thread(until, lambda: cluster.pod_watches() == 1)
 
         infra.changed.clear()
         cluster.plane.api.delete(f"{pods}/{second['deleted']}")
@@ -278,6 +275,30 @@ def test_a_pod_that_comes_back_is_still_a_loss(cluster):
             await observed(newcomer, workers["unset"], Down, "StatefulSet")
 
     run(scenario)
+
+
+def test_the_server_respells_nothing_that_we_send(cluster):
+    amounts = {
+        "cpu": 0.5,
+        "memory": "1.5Gi",
+        "ephemeral-storage": "2000M",
+        "example.com/a": 3000,
+        "example.com/b": "1e3",
+    }
+    container = {
+        "resources": {"requests": amounts, "limits": amounts},
+        "env": [{"name": "E", "value": ""}],
+        "tty": False,
+    }
+    volume = {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "1024Mi"}}
+    config = {"spec": {"containers": [container], "volumes": [volume], "hostNetwork": False, "tolerations": []}}
+    pools = {
+        "theirs": f"kubernetes: {{pod_config: {json.dumps(config)}}}",
+        "ours": "resources: {cpus: 1000, memory: 1000000000B, disk_size: 0.1, accelerators: tpu-v6e-16}",
+    }
+    for name, keys in pools.items():
+        for record in build(cluster, name, keys).records:
+            assert pruned(record.outputs, record.inputs) == record.inputs
 
 
 def test_an_unreachable_cluster_is_not_an_empty_one(cluster, use_config):

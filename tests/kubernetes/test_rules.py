@@ -36,7 +36,6 @@ def test_only_an_exact_memory_is_a_limit():
     assert container("resources: {memory: 1.5Gi}")["resources"]["limits"] == {"memory": "1536Mi"}
     assert container("resources: {memory: 8+, disk_size: 50}")["resources"] == {
         "requests": {"cpu": "2", "memory": "8Gi", "ephemeral-storage": "50Gi"},
-        "limits": {},
     }
 
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from ... import infiniband
 from ...blueprint import Shape
-from ...quantities import GIB, format_size
+from ...quantities import GIB
 from ...resources import Resources
 from .hardware import GPU_LABELS, GPUS, TpuSlice, tpu_slices
 from .merge import merged
 from .names import CONTAINER, RANK_LABEL, SET_LABEL, mount_point, object_name
 from .options import Options
+from .spelling import cpu_quantity, size_quantity, with_stored_quantities, without_omitted
 
 Manifest = dict[str, Any]
 
@@ -66,7 +67,7 @@ class Pods:
             pod = merged(pod, part)
         if self.options.image_pull_secret:
             pod["spec"]["imagePullSecrets"] = [{"name": self.options.image_pull_secret}]
-        return merged(pod, self.options.pod_config)
+        return without_omitted(merged(pod, with_stored_quantities(self.options.pod_config)))
 
     def _image(self) -> str:
         if self.resources.image_id:
@@ -77,13 +78,9 @@ class Pods:
 
     def _requests(self) -> Manifest:
         shape, memory = self.shape, self.resources.memory
-        millis = round((shape.cpus or 0) * 1000)
-        requests = {
-            "cpu": f"{millis}m" if millis % 1000 else str(millis // 1000),
-            "memory": quantity(shape.memory or 0),
-        }
+        requests = {"cpu": cpu_quantity(shape.cpus or 0), "memory": size_quantity(shape.memory or 0)}
         if self.resources.disk_size:
-            requests["ephemeral-storage"] = quantity(self.resources.disk_size)
+            requests["ephemeral-storage"] = size_quantity(self.resources.disk_size)
         limits = {"memory": requests["memory"]} if memory and not memory.at_least else {}
         if shape.devices:
             resource = _TPU_RESOURCE if self.tpu else self.options.gpu_resource
@@ -155,10 +152,6 @@ class Pods:
         selector = {"cloud.google.com/gke-flex-start": "true"}
         tolerations = [_tolerate("cloud.google.com/gke-queued")]
         return {"metadata": metadata, "spec": {"nodeSelector": selector, "tolerations": tolerations}}
-
-
-def quantity(size: int) -> str:
-    return format_size(size).removesuffix("B")
 
 
 def _variables(values: Mapping[str, str]) -> list[Manifest]:

@@ -66,6 +66,12 @@ class Cluster:
         """Everything in the namespace that poolform could have made."""
         return [f"{kind}/{item['metadata']['name']}" for kind in KINDS for item in self.objects(kind, namespace)]
 
+    def pod_watches(self):
+        """Open watches on the pods of a namespace, by the API server's own count."""
+        wanted = ("apiserver_longrunning_requests", 'resource="pods"', 'scope="namespace"', 'verb="WATCH"')
+        lines = self.plane.api.get("/metrics").text.splitlines()
+        return sum(int(line.split()[-1]) for line in lines if all(part in line for part in wanted))
+
     def _install_plugin(self):
         self.plugins.mkdir()
         launcher = self.plugins / "pulumi-resource-kubernetes"

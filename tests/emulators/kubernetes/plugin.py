@@ -40,11 +40,11 @@ def _struct(value):
     return json_format.ParseDict(value, struct_pb2.Struct())
 
 
-def _pruned(live, inputs):
+def pruned(live, inputs):
     if isinstance(live, dict) and isinstance(inputs, dict):
-        return {key: _pruned(live[key], inputs[key]) for key in inputs if key in live}
+        return {key: pruned(live[key], inputs[key]) for key in inputs if key in live}
     if isinstance(live, list) and isinstance(inputs, list):
-        return [*map(_pruned, live, inputs), *live[len(inputs) :]]
+        return [*map(pruned, live, inputs), *live[len(inputs) :]]
     return live
 
 
@@ -107,8 +107,7 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
 
     def Diff(self, request, context):
         new = _read(request.news)
-        changed = _changed_paths(_pruned(_read(request.olds), _read(request.old_inputs)), new)
-        changed = [path for path in changed if not path.startswith(tuple(request.ignoreChanges))]
+        changed = list(_changed_paths(pruned(_read(request.olds), _read(request.old_inputs)), new))
         fixed = ("metadata.name", "metadata.namespace", *REPLACED_BY[new["kind"]])
         replaces = [path for path in changed if path.startswith(fixed)]
         diff, response = provider_pb2.PropertyDiff, provider_pb2.DiffResponse
@@ -146,7 +145,7 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
             if response.status_code == 404:
                 return provider_pb2.ReadResponse()
             live = response.raise_for_status().json()
-        inputs = _pruned(live, _read(request.inputs))
+        inputs = pruned(live, _read(request.inputs))
         return provider_pb2.ReadResponse(id=request.id, properties=_struct(live), inputs=_struct(inputs))
 
     def Delete(self, request, context):
