@@ -38,6 +38,10 @@ class Kind:
     name: str
     noun: str
 
+    def locator(self, project: str, id: str) -> str:
+        """The id in the state and in listings by mark. A sweep deletes a firewall whose two ids differ."""
+        return f"{project}/{self.name}/{id}"
+
     def request(self, pattern: str, **fields: Any) -> Any:
         return getattr(self.module, pattern.format(self.name) + "Request")(**fields)
 

@@ -29,7 +29,7 @@ def _marked(kind: Kind, metadata: Any) -> Marked:
     return Marked(
         kind="worker" if incarnation else "volume" if kind is DISK else "support",
         key=metadata.labels.get(names.KEY_LABEL, metadata.name),
-        id=f"{metadata.parent_id}/{kind.name}/{metadata.id}",
+        id=kind.locator(metadata.parent_id, metadata.id),
         description=f"Nebius {kind.noun} {metadata.name}",
         incarnation=int(incarnation) if incarnation else None,
         price=None if kind in (INSTANCE, DISK) else 0,

@@ -58,7 +58,7 @@ async def _complete(client: Client, inputs: Properties) -> Existing:
     group = await _group(client, inputs) or await client.create(SECURITY_GROUP, name, labels(inputs), spec)
     missing = await _missing_rules(client, group, inputs)
     await asyncio.gather(*(client.create(SECURITY_RULE, name, {}, rule, group) for name, rule in missing.items()))
-    return Existing(group, {"group": group, "subnet": subnet.metadata.id})
+    return Existing(SECURITY_GROUP.locator(client.project, group), {"group": group, "subnet": subnet.metadata.id})
 
 
 class Firewall(Resource):
@@ -75,9 +75,9 @@ class Firewall(Resource):
 
     def read(self, existing: Existing, inputs: Properties) -> Existing | None:
         async def look(client: Client, inputs: Properties) -> Existing | None:
-            if await client.get(SECURITY_GROUP, existing.id) is None:
+            if await client.get(SECURITY_GROUP, group := existing.outputs["group"]) is None:
                 return None
-            missing = await _missing_rules(client, existing.id, inputs)
+            missing = await _missing_rules(client, group, inputs)
             drift = {"drift": f"the firewall lost its rule {', '.join(missing)}"} if missing else {}
             return Existing(existing.id, {key: existing.outputs[key] for key in ("group", "subnet")} | drift)
 
@@ -87,4 +87,4 @@ class Firewall(Resource):
         return in_project(new | {"askedSubnet": existing.outputs["subnet"]}, _complete).outputs
 
     def delete(self, existing: Existing, inputs: Properties) -> None:
-        in_project(inputs, lambda client, _: client.delete(SECURITY_GROUP, existing.id))
+        in_project(inputs, lambda client, _: client.delete(SECURITY_GROUP, existing.outputs["group"]))

@@ -82,7 +82,9 @@ def test_the_firewall_opens_only_ssh_and_the_ports_asked_for(nebius):
     inputs = OWNED | {"key": "support.nebius/x", "ports": list(range(8000, 8010))}
     firewall = FIREWALL.create(inputs)
     inbound = [rule.spec.ingress for rule in nebius.all("SecurityRule") if rule.spec.check_presence("ingress")]
-    public = [list(rule.destination_ports) for rule in inbound if rule.source_security_group_id != firewall.id]
+    public = [
+        list(rule.destination_ports) for rule in inbound if rule.source_security_group_id != firewall.outputs["group"]
+    ]
     assert all(public) and sorted(itertools.chain(*public)) == [22, *range(8000, 8010)]
 
     nebius.delete("SecurityRule", nebius.all("SecurityRule")[0])
