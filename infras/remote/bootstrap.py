@@ -73,8 +73,10 @@ async def _send(run: Run, folder: str, archive: Path) -> None:
     held = checked(await run(script(folder, "pieces_held", upload), b""), _PURPOSE).split()
     with archive.open("rb") as file:
         for number, data in enumerate(iter(lambda: file.read(_PIECE), b"")):
-            if (piece := f"{number:04}") not in held:
-                checked(await run(script(folder, "receive", upload, piece, str(len(data))), data), _PURPOSE)
+            if (piece := f"{number:04}") in held:
+                continue
+            if checked(await run(script(folder, "receive", upload, piece, str(len(data))), data), _PURPOSE):
+                break
     checked(await run(script(folder, "unpack", upload), b""), _PURPOSE)
 
 

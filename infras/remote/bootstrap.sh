@@ -116,12 +116,17 @@ pieces_held() {
     ls "$folder/incoming/$1" 2>/dev/null || true
 }
 
+# Prints "enough" if someone else has finished the runtime, and so has swept the pieces away.
 receive() {
-    (umask 077 && mkdir -p "$folder/incoming/$1")
-    cd "$folder/incoming/$1"
-    cat >".$2.$$"
-    [ "$(wc -c <".$2.$$")" -eq "$3" ] || fail "a piece of the upload was cut short."
-    mv ".$2.$$" "$2"
+    piece=$folder/incoming/$1/$2
+    draft=$folder/incoming/$1/.$2.$(uname -n).$$
+    if [ ! -e "$runtime/complete" ] && (umask 077 && mkdir -p "${piece%/*}") &&
+        cat >"$draft" && [ "$(wc -c <"$draft")" -eq "$3" ] && mv "$draft" "$piece"; then
+        return
+    fi
+    cat >/dev/null
+    [ -e "$runtime/complete" ] || fail "a piece of the upload could not be stored."
+    echo enough
 }
 
 unpack() {

@@ -58,13 +58,26 @@ def test_a_bare_host_without_internet_is_sent_everything_once(lab):
 
     async def scenario():
         async with closing(Session(lab.target(machine))) as host:
-            first, second = Recorder(host), Recorder(host)
+            first, second, third = Recorder(host), Recorder(host), Recorder(host)
             first.break_at = 8
             with pytest.raises(Unreachable):
                 await bootstrap.install(first, folder)
+            # A third client has sent one piece when the second finishes.
+            paused, finished = asyncio.Event(), asyncio.Event()
+
+            async def slow(script, stdin):
+                if third.calls.count("receive") == 1:
+                    paused.set()
+                    await finished.wait()
+                return await third(script, stdin)
+
+            overtaken = asyncio.create_task(bootstrap.install(slow, folder))
+            await paused.wait()
             site = await bootstrap.install(second, folder)
+            finished.set()
+            assert await overtaken == site and third.calls.count("receive") == 2
             pieces = -(-runtime.archive(platform.machine()).stat().st_size // 2**23)
-            assert second.calls.count("receive") == pieces - 4
+            assert second.calls.count("receive") == pieces - 5
             assert site.root == "/home/ubuntu/a $folder/nodes/node"
             await inspect(host.run, site)
             assert machine.path(folder[2:]).stat().st_mode & 0o777 == 0o700
