@@ -5,7 +5,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from ..jobs import queue, roster, service
+from ..jobs import queue, roster, service, spend
 from ..jobs.queue import Selection
 from ..model.errors import PoolformError
 from ..model.infras import rules
@@ -96,3 +96,5 @@ async def _tear_down(context: Context, planned: planning.Planned, force: bool, d
             queue.abandon(store, "the stack was destroyed")
             service.stop(project)
             roster.clear(store)
+            with store.write() as connection:
+                spend.follow(connection, time.time())

@@ -7,9 +7,11 @@ from typing import Any
 from ..infras.base import Denied, Down, Observation, Up, Waiting
 from ..jobs import roster, schema
 from ..jobs.placement import WHOLE
+from ..jobs.spend import is_billed
 from ..jobs.tasks import decode_booking
 from ..model.errors import PoolformError, suggest
 from ..model.infras import rules
+from ..stacks.cost import hourly_price
 from ..stacks.intent import Worker, volume_key
 from ..stacks.rollout import Status, why_no_offer
 from ..stacks.state import State
@@ -38,6 +40,9 @@ class WorkerStatus:
     # What its jobs hold, over all nodes.
     cpus_in_use: float
     gpus_in_use: float
+    # Dollars that it costs now, and the part of them that no job answers for. None is unknown.
+    hourly_cost: float | None
+    idle_hourly_cost: float | None
 
 
 @dataclass(frozen=True)
@@ -116,9 +121,13 @@ def status(context: Context, only: str | None) -> list[PoolStatus]:
         shape = (
             Shape.model_validate(row["capacity"]) if row and row["capacity"] else worker.offer and worker.offer.shape
         )
+        standing, reason = _standing(worker, name not in unsettled, observation, row)
+        billed = is_billed(worker, standing, state.worker(name) is not None, isinstance(observation, Up))
+        price = hourly_price(intent, worker) if billed else 0.0
         return WorkerStatus(
             name,
-            *_standing(worker, name not in unsettled, observation, row),
+            standing,
+            reason,
             jobs=sorted(attempt.job for attempt in mine),
             nodes=[NodeStatus(node.address, node.pid) for node in observation.nodes]
             if isinstance(observation, Up)
@@ -127,6 +136,8 @@ def status(context: Context, only: str | None) -> list[PoolStatus]:
             resources=str(shape or ""),
             cpus_in_use=sum(booking.cpus * len(booking.nodes) for booking in bookings) / WHOLE,
             gpus_in_use=sum(booking.share * sum(map(len, booking.devices)) for booking in bookings) / WHOLE,
+            hourly_cost=price,
+            idle_hourly_cost=price and round(price * max(0, 1 - sum(attempt.share for attempt in mine)), 4),
         )
 
     result: list[PoolStatus] = []

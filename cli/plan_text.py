@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING
 
 from .common import paint, printable
+from .cost_text import cost_lines, is_free
 
 if TYPE_CHECKING:
     from ..stacks.plan import Change, Plan
@@ -30,10 +31,6 @@ def _changes(changes: "list[Change]", indent: int, said: tuple[str, ...] = ()) -
             yield " " * (indent + 4) + f"waits for job {', '.join(map(str, jobs))} to end"
 
 
-def _dollars(amount: float | None) -> str:
-    return "unknown" if amount is None else f"${amount:,.2f}"
-
-
 def plan_lines(plan: "Plan") -> Iterator[str]:
     if plan.drift:
         yield "Drift (changed outside poolform):"
@@ -52,11 +49,13 @@ def plan_lines(plan: "Plan") -> Iterator[str]:
     if plan.changes:
         yield ""
         yield "Plan: " + ", ".join(f"{count} to {action}" for action, count in plan.summary.items()) + "."
-        yield f"Cost: {_dollars(plan.hourly_before)} -> {_dollars(plan.hourly_after)} an hour."
+        yield from map(printable, cost_lines(plan.cost))
         if plan.jobs_affected is None:
             yield "Jobs affected: unknown, because this stack's jobs are in another job store."
         else:
             yield f"Jobs affected: {', '.join(map(str, plan.jobs_affected)) or 'none'}."
     else:
         yield "No changes."
+        if not is_free(plan.cost):
+            yield from map(printable, cost_lines(plan.cost))
     yield from (paint(f"Note: {printable(warning)}", "yellow") for warning in plan.warnings)

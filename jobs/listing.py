@@ -212,6 +212,8 @@ def _supply(pool: AnyRow | None, members: list[dict[str, Any]], open_now: set[st
         return "its worker is about to be requested"
     if pool.halted or pool.state == "STOPPED":
         return f"the pool has failed: {pool.reason}" if pool.halted else "the pool is stopped"
+    if pool.reason and pool.state != "FAILED":
+        return pool.reason
     others = [worker for worker in members if worker["name"] not in open_now]
     if troubled := next((worker for worker in others if worker["reason"]), None):
         return f"{troubled['name']} is {troubled['status']}: {troubled['reason']}"

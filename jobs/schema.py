@@ -71,6 +71,23 @@ workers = Table(
     _column("held_until", Double, default=0),
     _optional("capacity", JSON),
     _optional("expires_at", Double),
+    # Whether its machines are being paid for, and the dollars an hour if that is known.
+    _column("billed", Boolean, default=False),
+    _optional("price", Double),
+)
+
+# A stretch of time for which one worker was billed at one price.
+rentals = Table(
+    "rentals",
+    metadata,
+    _column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    _column("name", Text),
+    _column("pool", Text),
+    _column("incarnation", BigInteger),
+    _optional("price", Double),
+    _column("started_at", Double),
+    _optional("ended_at", Double),
+    _where("rentals_open", "name", "ended_at IS NULL"),
 )
 
 jobs = Table(
@@ -124,6 +141,8 @@ attempts = Table(
     _column("incarnation", BigInteger),
     _column("worker_job_id", Integer),
     _column("booking", JSON),
+    # The part of the worker's price that it answers for.
+    _column("share", Double, default=1.0),
     _column("ranks", Integer),
     _column("started_at", Double),
     _column("running", Boolean),

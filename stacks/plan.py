@@ -7,6 +7,8 @@ from typing import Any, Literal
 from ..model.errors import PoolformError
 from ..model.infras import rules
 from ..model.quantities import format_duration
+from . import budget
+from .cost import Cost, estimate, switch_notes
 from .differences import compare, fields, flatten, move
 from .intent import Desire, Intent, number, volume_key
 from .state import State
@@ -82,9 +84,7 @@ class Plan:
     pools: tuple[PoolChange, ...]
     drift: tuple[Drift, ...]
     warnings: tuple[str, ...]
-    # Dollars an hour. None is unknown.
-    hourly_before: float | None
-    hourly_after: float | None
+    cost: Cost
     # None is unknown, because this is not the stack's job store.
     jobs_affected: tuple[int, ...] | None
     # Volumes whose data it deletes, which needs `delete_volumes`.
@@ -103,25 +103,16 @@ class Plan:
             "pools": [vars(pool) | {"reasons": list(pool.reasons)} for pool in self.pools],
             "drift": [dict(vars(drift)) for drift in self.drift],
             "warnings": list(self.warnings),
-            "cost": {"hourly_before": self.hourly_before, "hourly_after": self.hourly_after},
+            "cost": self.cost.as_json(),
             "jobs_affected": None if self.jobs_affected is None else list(self.jobs_affected),
         }
-
-
-def hourly_cost(intent: Intent) -> float | None:
-    total = 0.0
-    for worker in intent.workers.values():
-        if worker.offer and not worker.stopped:
-            own = intent.pools[worker.pool].price if worker.pool in intent.pools else None
-            if (price := worker.offer.price if own is None else own) is None:
-                return None
-            total += price
-    return round(total, 4)
 
 
 def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None, only: str | None) -> Plan:
     """`final` is the intent once every change has been rolled out. `only` is the one pool that is being planned."""
     before, after = state.intent, final.intent
+    cost = Cost(estimate(state.desire), estimate(final), after.budget)
+    budget.check(cost.after, cost.budget)
     steps: dict[str, list[Step]] = {}
     for step in preview.steps:
         steps.setdefault(step.key, []).append(step)
@@ -136,7 +127,11 @@ def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None
     changes = [change for change in changes if only is None or change.pool in (None, only)]
     pools = tuple(_pool_changes(before, after, usage.halted if usage else ()))
     touched = {change.pool for change in changes}
+    if before.budget != after.budget:
+        limits = ["none" if limit is None else str(limit) for limit in (before.budget, after.budget)]
+        changes.append(Change("update", "support", "budget", None, (f"hourly: {' -> '.join(limits)}",)))
     changes += [Change(p.action, "support", p.name, p.name, p.reasons) for p in pools if p.name not in touched]
+    notes = [note for pool in pools if pool.action != "delete" for note in switch_notes(after, pool.name)]
     affected = None
     if usage:
         stranded = [job for pool in pools if pool.action == "delete" for job in usage.waiting.get(pool.name, ())]
@@ -145,9 +140,8 @@ def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None
         changes=tuple(changes),
         pools=pools,
         drift=tuple(planner.drifted(key, reason) for key, reason in sorted(drift.items())),
-        warnings=tuple(dict.fromkeys(preview.warnings + planner.warnings)),
-        hourly_before=hourly_cost(before),
-        hourly_after=hourly_cost(after),
+        warnings=tuple(dict.fromkeys(preview.warnings + planner.warnings + notes)),
+        cost=cost,
         jobs_affected=affected,
         doomed_volumes=tuple(planner.doomed),
     )
@@ -162,6 +156,7 @@ def _pool_fields(intent: Intent, name: str) -> dict[str, str]:
     result["protect"] = str(pool.protect).lower()
     if pool.scale.min < pool.scale.max:
         result["workers.idle"] = format_duration(pool.scale.idle)
+        result["workers.unattended"] = format_duration(pool.scale.unattended)
     return result | ({} if pool.price is None else {"price": str(pool.price)})
 
 

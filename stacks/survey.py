@@ -68,12 +68,17 @@ def running_workers(state: State) -> list[BuiltWorker]:
     return [worker for worker in built if worker]
 
 
+def _is_recorded(thing: Marked, state: State) -> bool:
+    return any(record.id == thing.id for records in state.records.values() for record in records)
+
+
 def is_orphan(thing: Marked, state: State) -> bool:
     intent = state.intent
     if thing.kind == "volume":
-        return thing.key not in {volume_key(name) for name in intent.volumes}
+        # One that we made may since have been adopted under another name.
+        return thing.key not in {volume_key(name) for name in intent.volumes} and not _is_recorded(thing, state)
     if thing.kind == "support":
-        return all(record.id != thing.id for records in state.records.values() for record in records)
+        return not _is_recorded(thing, state)
     worker = intent.workers.get(thing.key)
     return not worker or not worker.offer or thing.incarnation not in (None, worker.incarnation)
 

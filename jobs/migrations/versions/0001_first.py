@@ -19,6 +19,7 @@ def upgrade() -> None:
         sa.Column("incarnation", sa.BigInteger(), nullable=False),
         sa.Column("worker_job_id", sa.Integer(), nullable=False),
         sa.Column("booking", sa.JSON(), nullable=False),
+        sa.Column("share", sa.Double(), nullable=False),
         sa.Column("ranks", sa.Integer(), nullable=False),
         sa.Column("started_at", sa.Double(), nullable=False),
         sa.Column("running", sa.Boolean(), nullable=False),
@@ -136,5 +137,26 @@ def upgrade() -> None:
         sa.Column("held_until", sa.Double(), nullable=False),
         sa.Column("capacity", sa.JSON(), nullable=True),
         sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.Column("billed", sa.Boolean(), nullable=False),
+        sa.Column("price", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("name"),
+    )
+    op.create_table(
+        "rentals",
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer(), "sqlite"), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("pool", sa.Text(), nullable=False),
+        sa.Column("incarnation", sa.BigInteger(), nullable=False),
+        sa.Column("price", sa.Double(), nullable=True),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("ended_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "rentals_open",
+        "rentals",
+        ["name"],
+        unique=False,
+        sqlite_where=sa.text("ended_at IS NULL"),
+        postgresql_where=sa.text("ended_at IS NULL"),
     )

@@ -1,0 +1,66 @@
+"""What bears the stack's mark at an infra, but is not in its state."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ..infras.base import Marked
+from ..model.errors import PoolformError
+from ..stacks import survey
+from ..stacks.updates import Writer, machine_lock, read_state
+from . import planning
+from .context import Context
+
+
+@dataclass(frozen=True)
+class Orphan:
+    infra: str
+    kind: str
+    # The worker or volume that it was made for.
+    name: str
+    id: str
+    description: str
+    # Dollars. None is unknown.
+    hourly_cost: float | None
+    deleted: bool = False
+
+
+def _orphan(infra: str, thing: Marked, deleted: bool = False) -> Orphan:
+    return Orphan(
+        infra, thing.kind, thing.key.removeprefix("volume."), thing.id, thing.description, thing.price, deleted
+    )
+
+
+def orphans(
+    context: Context, delete: bool, delete_volumes: bool, approve: Callable[[list[Orphan]], bool] | None
+) -> list[Orphan]:
+    if delete_volumes and not delete:
+        raise PoolformError("--delete-volumes only widens --delete. Pass both.")
+    found = asyncio.run(_find(context, delete))
+    doomed = [(infra, thing) for infra, thing in found if delete and (delete_volumes or thing.kind != "volume")]
+    if doomed and approve and not approve([_orphan(*pair) for pair in doomed]):
+        raise PoolformError("Not approved. Nothing was deleted.")
+    removed = asyncio.run(_remove(context, {(infra, thing.id) for infra, thing in doomed})) if doomed else ()
+    return [_orphan(infra, thing, (infra, thing.id) in removed) for infra, thing in found]
+
+
+async def _find(context: Context, to_delete: bool) -> list[tuple[str, Marked]]:
+    state = await read_state(context.project)
+    if to_delete:
+        planning.require_own_store(context, state)
+    async with survey.Infras(state.desire.owner) as infras:
+        return await survey.orphans(context.project, infras)
+
+
+async def _remove(context: Context, approved: set[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Looks again with no update under way, since one may have adopted something meanwhile."""
+    removed: set[tuple[str, str]] = set()
+    async with machine_lock(context.project, Writer("orphans --delete", on_wait=context.say)):
+        state = await read_state(context.project)
+        async with survey.Infras(state.desire.owner) as infras:
+            for infra, thing in await survey.orphans(context.project, infras):
+                if (infra, thing.id) in approved:
+                    await infras[infra].remove(thing)
+                    removed.add((infra, thing.id))
+                    context.say(f"Deleted {thing.description}.")
+    return removed

@@ -1,0 +1,79 @@
+"""Spend over a period. The database adds it up, so that the number of jobs hardly matters."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Connection, case, func, select
+
+from .schema import attempts, jobs, rentals
+
+Grouping = Literal["pool", "job", "user"]
+
+
+@dataclass(frozen=True)
+class Line:
+    # A pool, a user or a job's id. None for the idle time of all pools together.
+    name: str | int | None
+    dollars: float
+    # Of a whole worker.
+    hours: float
+    idle: bool = False
+
+
+@dataclass(frozen=True)
+class Spend:
+    since: datetime
+    until: datetime
+    by: Grouping
+    # The dearest first, and idle time last. They add up to `total`.
+    lines: list[Line]
+    total: float
+    idle: float
+    # The hours of each pool whose price was unknown. They are in none of the figures above.
+    unpriced_hours: dict[str, float]
+
+
+def _later(one: ColumnElement[Any], other: ColumnElement[Any] | float) -> ColumnElement[Any]:
+    return case((one > other, one), else_=other)
+
+
+def _earlier(end: ColumnElement[Any], other: ColumnElement[Any] | float) -> ColumnElement[Any]:
+    """An `end` of NULL is still to come."""
+    return case((end < other, end), else_=other)
+
+
+def report(connection: Connection, since: float, until: float, by: Grouping) -> Spend:
+    start, end = _later(rentals.c.started_at, since), _earlier(rentals.c.ended_at, until)
+    columns = (rentals.c.name, rentals.c.pool, rentals.c.incarnation, rentals.c.price)
+    rented = select(*columns, start.label("start"), end.label("end")).where(start < end).subquery()
+    priced = rented.c.price.is_not(None)
+    hours = (rented.c.end - rented.c.start) / 3600
+    pools = select(rented.c.pool, func.sum(hours * rented.c.price), func.sum(hours)).group_by(rented.c.pool)
+    paid = {pool: (dollars, spent) for pool, dollars, spent in connection.execute(pools.where(priced))}
+    unpriced = {pool: spent for pool, _, spent in connection.execute(pools.where(~priced))}
+
+    began, ended = _later(attempts.c.started_at, rented.c.start), _earlier(attempts.c.ended_at, rented.c.end)
+    held = (ended - began) * attempts.c.share / 3600
+    source = rented.join(
+        attempts, (attempts.c.worker == rented.c.name) & (attempts.c.incarnation == rented.c.incarnation)
+    )
+    source = source.join(jobs, jobs.c.id == attempts.c.job) if by == "user" else source
+    key = {"pool": rented.c.pool, "job": attempts.c.job, "user": jobs.c.user}[by]
+    used = select(key, func.sum(held * rented.c.price), func.sum(held)).select_from(source).where(priced, began < ended)
+    rows = sorted(connection.execute(used.group_by(key)).tuples().all(), key=lambda row: -row[1])
+    lines = [Line(*row) for row in rows]
+
+    total = sum(dollars for dollars, _ in paid.values())
+    if by == "pool":
+        busy = {line.name: line for line in lines}
+        idle = [_rest(pool, *paid[pool], [busy[pool]] if pool in busy else []) for pool in sorted(paid)]
+    else:
+        idle = [_rest(None, total, sum(spent for _, spent in paid.values()), lines)]
+    period = datetime.fromtimestamp(since, UTC), datetime.fromtimestamp(until, UTC)
+    return Spend(*period, by, lines + idle, total, sum(line.dollars for line in idle), unpriced)
+
+
+def _rest(name: str | None, dollars: float, hours: float, used: list[Line]) -> Line:
+    dollars, hours = dollars - sum(line.dollars for line in used), hours - sum(line.hours for line in used)
+    return Line(name, max(dollars, 0.0), max(hours, 0.0), idle=True)
