@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,9 @@ from .context import Context
 
 if TYPE_CHECKING:
     from ..jobs.listing import Job
+    from ..jobs.spend_report import Spend
     from ..stacks.plan import Plan
+    from .orphans import Orphan
     from .overview import PoolStatus, VolumeStatus
     from .reading import History
 
@@ -98,6 +101,24 @@ class Stack:
         from . import overview
 
         return overview.volumes(self._context)
+
+    def cost(self, *, by: str = "pool", since: str | datetime = "30d", until: str | datetime | None = None) -> "Spend":
+        """What workers cost in a period, by pool, job or user. A time is a date, or how long ago."""
+        from . import spending
+
+        return spending.spend(self._context, since, until, by)
+
+    def orphans(
+        self,
+        *,
+        delete: bool = False,
+        delete_volumes: bool = False,
+        approve: "Callable[[list[Orphan]], bool] | None" = None,
+    ) -> "list[Orphan]":
+        """What bears the stack's mark but is not in its state. `approve` sees what would be deleted, and may refuse."""
+        from . import orphans
+
+        return orphans.orphans(self._context, delete, delete_volumes, approve)
 
     def submit(
         self,

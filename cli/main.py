@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..model.errors import InvalidFile, PoolformError
-from . import access, files, jobs, pools, scheduler
+from . import access, cost, files, jobs, pools, scheduler
 from .common import ChangesPending, printable
 
 app = typer.Typer(
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (files, pools, jobs, access):
+for group in (files, pools, jobs, access, cost):
     app.add_typer(group.app)
 app.add_typer(scheduler.app, name="scheduler")
 

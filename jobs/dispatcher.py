@@ -355,7 +355,8 @@ class Dispatcher:
         attempt |= {"booking": start.booking, "ranks": ranks, "started_at": now, "running": False}
         count = self._next_count(connection, start.worker, berth.incarnation)
         attempt["worker_job_id"] = count
-        connection.execute(_ADD_ATTEMPT, attempt | {"task": job.task})
+        share = placement.share_of_price(start.booking, berth.capacity)
+        connection.execute(_ADD_ATTEMPT, attempt | {"task": job.task, "share": share})
         values = {"status": JobStatus.STARTING, "attempts": job.attempts + 1, "started_at": job.started_at or now}
         values |= {"worker": start.worker, "worker_job_id": count, "infra": berth.place, "reason": None}
         connection.execute(_SET_JOB, {"key": job.id} | values)

@@ -18,15 +18,16 @@ from ..model.blueprint import Offer
 from ..model.errors import PoolformError
 from ..model.faults import CloudError, Fault
 from ..model.project import Project
-from ..stacks import rollout
+from ..stacks import budget, rollout
 from ..stacks.backend import Superseded
 from ..stacks.connection import Connection
+from ..stacks.cost import hourly_price
 from ..stacks.intent import Desire, Intent
 from ..stacks.rollout import Facts, Status
 from ..stacks.state import State, blank, receipts
 from ..stacks.survey import Infras
 from ..stacks.updates import Writer, read_state, update
-from . import assessment, queue, roster, schema
+from . import assessment, queue, roster, schema, spend
 from .assessment import Verdict
 from .attendant import Attendant, Tenant
 from .dispatcher import Dispatcher, Ended
@@ -84,6 +85,8 @@ class Fleet:
         self._setbacks: dict[str, _Setback] = {}
         self._droughts: dict[str, _Setback] = {}
         self._halted: dict[str, str] = {}
+        # Why the budget keeps a pool from growing.
+        self._held_back: dict[str, str] = {}
         self._first_seen: dict[tuple[str, int], float] = {}
 
     def wake(self) -> None:
@@ -271,6 +274,7 @@ class Fleet:
                     queue.follow_rename(connection, old[0].keys() & set(pool.former_names), name)
                 roster.write(connection, schema.pools, pools)
                 roster.write(connection, schema.workers, workers)
+                spend.follow(connection, time.time())
                 roster.release(connection, self._to_release)
                 queue.stop_attempts(connection, overdue, "drain")
                 connection.execute(sql_update(schema.stack).values(summary))
@@ -284,6 +288,7 @@ class Fleet:
         assert self._watch
         worker, watched = intent.workers[name], self._watch.workers.get(name)
         attendant = watched.attendant if watched else None
+        built = self.state.built.get(name, {}).get("incarnation") == worker.incarnation
         margin = assessment.notice(worker.offer.run_duration if worker.offer else None)
         return {
             "name": name,
@@ -294,6 +299,8 @@ class Fleet:
             "closed": closed,
             "capacity": attendant.shape.canonical() if attendant and attendant.shape else None,
             "expires_at": attendant.up.expires_at - margin if attendant and attendant.up.expires_at else None,
+            "billed": spend.is_billed(worker, verdict.status, built, attendant is not None),
+            "price": hourly_price(intent, worker),
         }
 
     def _pool_row(self, intent: Intent, name: str, verdicts: dict[str, Verdict], closed: set[str]) -> dict[str, Any]:
@@ -307,7 +314,7 @@ class Fleet:
             "name": name,
             "infra": ", ".join(map(str, template.infra)),
             "state": "FAILED" if name in self._halted else state,
-            "reason": self._halted.get(name, reason),
+            "reason": self._halted.get(name, reason or self._held_back.get(name)),
             "halted": name in self._halted,
             "min_workers": pool.scale.min,
             "max_workers": pool.scale.max,
@@ -358,7 +365,8 @@ class Fleet:
         desire = self.state.desire.with_intent(rollout.step(intent, facts, demand, self._halted))
         if self._office:
             desire = self._with_own_pools(desire, self._office.dispatcher)
-        after = desire.intent
+        after, self._held_back = budget.hold_back(intent, desire.intent)
+        desire = desire.with_intent(after)
         changed = {
             name for name in {*intent.workers, *after.workers} if intent.workers.get(name) != after.workers.get(name)
         }

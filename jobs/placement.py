@@ -86,6 +86,13 @@ class Host:
         return self.rooms[0].cpus > 0 or any(room.cpus > 0 for room in self.rooms)
 
 
+def share_of_price(booking: Booking, capacity: Capacity) -> float:
+    """A worker with devices is paid for by them, and any other by its CPUs. So shares add up to 1 at most."""
+    if capacity.devices:
+        return booking.share * sum(map(len, booking.devices)) / (WHOLE * capacity.devices * capacity.nodes)
+    return booking.cpus * len(booking.nodes) / (capacity.cpus * capacity.nodes)
+
+
 class Queued(NamedTuple):
     """Sorts in the order of the queue."""
 

@@ -42,15 +42,14 @@ class Pool(Model):
     price: float | None = None
     # Set if this is no pool of the spec, but the worker of one job.
     job: int | None = None
+    protect: bool = False
+    # Jobs that were submitted under one of these are this pool's.
+    former_names: tuple[str, ...] = ()
 
     def shutdown_after(self, worker: str) -> float | None:
         """The first `min` workers of a pool are meant to stay, with or without a scheduler."""
         scales = self.scale.min < self.scale.max
         return self.scale.unattended if self.job or (scales and number(worker) >= self.scale.min) else None
-
-    protect: bool = False
-    # Jobs that were submitted under one of these are this pool's.
-    former_names: tuple[str, ...] = ()
 
 
 class Try(Model):
