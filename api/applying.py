@@ -69,7 +69,7 @@ def apply(
 
 
 def set_stopped(context: Context, pool: str, stopped: bool) -> None:
-    from ..stacks import proposal
+    from ..stacks import budget, cost, proposal
     from . import writing
 
     state = writing.own_state(context)
@@ -80,7 +80,10 @@ def set_stopped(context: Context, pool: str, stopped: bool) -> None:
 
     def change(desire: "Desire") -> "Desire":
         pools = desire.intent.pools | {pool: desire.intent.pools[pool].model_copy(update={"stopped": stopped})}
-        return desire.with_intent(desire.intent.model_copy(update={"pools": pools}))
+        changed = desire.with_intent(desire.intent.model_copy(update={"pools": pools}))
+        if not stopped:
+            budget.check(cost.estimate(changed), changed.intent.budget)
+        return changed
 
     asyncio.run(writing.write_and_await(context, state, "stop" if stopped else "start", change, True, pool))
 

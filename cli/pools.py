@@ -7,6 +7,7 @@ import typer
 
 from . import common
 from .common import File, Json, StackName, Yes, open_stack, print_json, print_table, printable, say
+from .cost_text import rate_json, rate_lines
 from .plan_text import plan_lines
 
 if TYPE_CHECKING:
@@ -108,7 +109,7 @@ def status(
     """Show pools, workers and their use."""
     pools = open_stack(file, stack).status(pool)
     if as_json:
-        return print_json({"format_version": "1.0", "pools": pools})
+        return print_json({"format_version": "1.0", "pools": pools, "cost": rate_json(pools)})
     if not pools:
         return say('There are no pools. "poolform apply" makes them.')
     for index, each in enumerate(pools):
@@ -134,6 +135,8 @@ def status(
         notes = [f"{worker.name}: {worker.reason}" for worker in each.workers if worker.reason]
         for note in dict.fromkeys(filter(None, (each.reason, *notes))):
             print(printable(note, keep_lines=True))
+    if spending := list(rate_lines(pools)):
+        print("", *spending, sep="\n")
     return None
 
 
