@@ -13,6 +13,7 @@ from ..model.offers import offers
 from ..model.resources import ResourceChoices
 from ..model.spec import Blocks
 from ..model.spec_file import read_pool
+from ..stacks import budget
 from . import planning, writing
 from .context import Context
 
@@ -24,7 +25,8 @@ def _whole_devices(resources: dict[str, Any]) -> dict[str, Any]:
 
 def own_pool(context: Context, task: Task) -> tuple[dict[str, Any], Blocks, str]:
     """The pool, the spec's infra blocks, and where its worker would be asked for first."""
-    settings = planning.read_spec(context).options
+    spec = planning.read_spec(context)
+    settings = spec.options
     resources = _whole_devices(
         {k: v for k, v in task.resources.canonical().items() if k in ResourceChoices.model_fields}
     )
@@ -51,6 +53,7 @@ def own_pool(context: Context, task: Task) -> tuple[dict[str, Any], Blocks, str]
     ]
     if reason := why_never(Need(nodes=task.num_nodes, seconds=task.timeout or 0), "its own", shapes):
         raise PoolformError(f"The job could never run: {reason}.")
+    budget.check_own_worker(choices, spec.budget and spec.budget.hourly)
     price = "a price that is unknown" if choices[0].price is None else f"${choices[0].price:,.2f} an hour"
     return pool.canonical(), settings, f"a worker of its own, {choices[0]}, at {price}"
 
