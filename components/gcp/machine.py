@@ -36,6 +36,8 @@ class GcpHost:
     reservation: str | None = None
     # Each with whether it is read-only. They appear as /dev/disk/by-id/google-persistent-disk-1, -2 and so on.
     disks: Sequence[tuple[GcpDisk, bool]] = ()
+    # Run as root at every boot.
+    startup_script: str | None = None
 
     @property
     def network_path(self) -> str:
@@ -55,6 +57,7 @@ class GcpHost:
             "enable-oslogin": "FALSE",
             # The machine publishes its host keys there, which lets them be pinned before the first connection.
             "enable-guest-attributes": "TRUE",
+            **({"startup-script": self.startup_script} if self.startup_script else {}),
         }
 
     @property

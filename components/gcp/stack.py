@@ -8,10 +8,11 @@ import pulumi
 from ...model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
 from ...model.fields import digest
 from ...model.infras.base import block
-from ...model.infras.gcp import catalog, existing_disk_name
+from ...model.infras.gcp import RULES, catalog, existing_disk_name
 from ...model.infras.gcp.names import cloud_name
 from ...model.infras.gcp.offers import boot_disk_gb, resources_of
 from ...model.infras.gcp.options import Options, Settings, VolumeOptions
+from ...model.switch import boot_script
 from ..base import InfraComponents
 from .cluster import GcpCluster
 from .disk import GcpDisk
@@ -55,6 +56,7 @@ class GcpComponents(InfraComponents):
     ) -> pulumi.ComponentResource:
         options, offer = block(Options, worker.template.options, "gcp"), worker.offer
         project, spot = offer.machine["project"], offer.provisioning == "spot"
+        patience = worker.shutdown_after if RULES.can_shut_down(offer) else None
         host = GcpHost(
             project=project,
             zone=offer.place.zone or "",
@@ -65,6 +67,7 @@ class GcpComponents(InfraComponents):
             tags=[cloud_name(self.owner.mark, worker.pool)],
             labels=worker.template.labels | resources_of(worker).labels,
             service_account=options.service_account,
+            startup_script=boot_script(patience) if patience else None,
             reservation=options.reservation if offer.provisioning == "on-demand" else None,
             disks=[
                 (disk, worker.volumes[path].name in options.read_only_volumes) for path, disk in sorted(volumes.items())

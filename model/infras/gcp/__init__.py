@@ -96,6 +96,10 @@ class GcpRules(Rules):
             return offer.provisioning == "on-demand" and offer.shape.nodes == 1 and not offer.machine.get("queued")
         return offer.provisioning != "flex-start"
 
+    def can_shut_down(self, offer: Offer) -> bool:
+        # A TPU slice is billed for as long as it exists, whatever its hosts do.
+        return "tpu" not in offer.machine
+
     def warnings(self, before: WorkerBlueprint | None, after: WorkerBlueprint | None) -> Iterator[str]:
         if before is None or not (before.offer.provisioning == "flex-start" or before.offer.machine.get("queued")):
             return

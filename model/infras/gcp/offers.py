@@ -5,6 +5,7 @@ from typing import Any
 
 from ...blueprint import Offer, Shape, WorkerBlueprint
 from ...place import Place
+from ...prices import Quote, listed
 from ...resources import AcceleratorArgs, Resources
 from ..base import Choice, block
 from . import catalog, tpus
@@ -27,7 +28,7 @@ def offers(choice: Choice) -> Iterator[Offer]:
     return _tpu_offers(choice) if accelerator and accelerator.is_tpu else _vm_offers(choice)
 
 
-def _offer(choice: Choice, zone: str, machine: dict[str, Any], label: str, shape: Shape, price: float | None) -> Offer:
+def _offer(choice: Choice, zone: str, machine: dict[str, Any], label: str, shape: Shape, quote: Quote) -> Offer:
     resources, flex = choice.resources, choice.provisioning == "flex-start"
     # Only the disks of VMs that we make ourselves can grow in place.
     fixed_disk = resources.disk_size if flex or "tpu" in machine else None
@@ -42,7 +43,8 @@ def _offer(choice: Choice, zone: str, machine: dict[str, Any], label: str, shape
         machine={key: value for key, value in machine.items() if value},
         label=label,
         shape=shape,
-        price=price,
+        price=quote.price,
+        price_source=quote.source if quote.price else "",
         run_duration=block(Options, choice.template.options, "gcp").run_duration if flex else None,
     )
 
@@ -77,7 +79,8 @@ def _tpu_offers(choice: Choice) -> Iterator[Offer]:
     name = f"tpu-{tpu.type}"
     shape = Shape(accelerator=name, devices=tpu.chips // tpu.hosts, nodes=tpu.hosts)
     for zone in zones_to_try(choice, tpu.zones):
-        yield _offer(choice, zone, machine, name, shape, tpu.price(zone, choice.provisioning))
+        quote = Quote(tpu.price(zone, choice.provisioning), "Google's TPU prices of December 2024")
+        yield _offer(choice, zone, machine, name, shape, quote)
 
 
 def _vm_offers(choice: Choice) -> Iterator[Offer]:
@@ -100,6 +103,9 @@ def _vm_offers(choice: Choice) -> Iterator[Offer]:
         regions = found.prices or catalog.DEFAULT_REGIONS
         zones = zones_to_try(choice, [zone for region in regions for zone in catalog.zones(region)])
     for zone in zones:
+        where = f"{region_of(zone)}/{'spot' if choice.provisioning == 'spot' else 'on-demand'}"
+        parts = {f"{found.name}/{where}": nodes} | ({f"{gpu}/{where}": gpus * nodes} if attached else {})
         # The table has no rates for attached GPUs, and the machine's alone would mislead.
         each = None if attached else found.price(region_of(zone), choice.provisioning)
-        yield _offer(choice, zone, machine, label, shape, None if each is None else round(each * nodes, 4))
+        shipped = Quote(each and round(each * nodes, 4), "Google's list prices of 2026-07-30")
+        yield _offer(choice, zone, machine, label, shape, listed("gcp", parts) or shipped)

@@ -444,6 +444,8 @@ class Compute:
             end = vm.get("resourceStatus", {}).get("scheduling", {}).get("terminationTimestamp")
             if end and age(end) >= 0:
                 self.delete_vm(path)
+            elif self.cloud.guests.has_shut_down(last(path)):
+                self.stop_vm(path)
         for path, request in self.cloud.all("resizeRequests").items():
             if request["state"] == "ACCEPTED" and age(request["creationTimestamp"]) >= self.cloud.queue_seconds:
                 self._grant(path, request)

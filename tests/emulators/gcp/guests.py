@@ -6,6 +6,7 @@ import shutil
 from tests.emulators.machine import Machine, new_key
 
 DISKS = "/mnt/.disks"
+_POWER_BUTTON = "/var/.shutdown"
 
 # A persistent disk is a folder with a file `type` once it is formatted, and its contents under `data`.
 _DEVICE = "#!/bin/sh\nfor word; do case $word in /dev/disk/*) device=$word ;; esac; last=$word; done\n"
@@ -18,6 +19,7 @@ _TOOLS = {
     "/usr/local/sbin/mount": _DEVICE
     + 'case " $* " in *" ro"[," "]*) mode=ro ;; *) mode=rw ;; esac\n'
     + 'exec /usr/bin/mount --bind -o $mode "$device/data" "$last"\n',
+    "/usr/local/sbin/shutdown": f"#!/bin/sh\n: > {_POWER_BUTTON}\n",
     # Google's guest agent lets the users of `ssh-keys` use sudo without a password.
     "/usr/local/bin/sudo": (
         '#!/bin/sh\nwhile [ "${1#-}" != "$1" ]; do shift; done\n'
@@ -49,6 +51,9 @@ class PaperGuests:
     def size_disk(self, disk):
         pass
 
+    def has_shut_down(self, name):
+        return False
+
     def stop(self, name):
         pass
 
@@ -78,7 +83,7 @@ class RealGuests:
                 user=user or "nobody",
                 authorized_keys=[key],
                 volumes={DISKS: self._disks},
-                startup_script=_STARTUP,
+                startup_script=_STARTUP + metadata.get("startup-script", ""),
                 **keywords,
             )
         machine = self.machines[name]
@@ -99,9 +104,13 @@ class RealGuests:
         self.disk_folder(disk).mkdir(exist_ok=True)
         (self.disk_folder(disk) / "size").write_text(disk["sizeGb"])
 
+    def has_shut_down(self, name):
+        return name in self.machines and self.machines[name].path(_POWER_BUTTON).exists()
+
     def stop(self, name):
         if name in self.machines:
             self.machines[name].power_off()
+            self.machines[name].path(_POWER_BUTTON).unlink(missing_ok=True)
 
     def delete(self, name):
         if machine := self.machines.pop(name, None):
