@@ -62,7 +62,7 @@ def after_attempt(job: Progress, policy: Policy, outcome: Outcome, code: int | N
     if outcome == "failed_setup":
         return becomes(JobStatus.FAILED_SETUP, detail if code is None else f"setup exited with {code}{where}")
     if outcome == "failed":
-        reason = f"exited with {code}{where}"
+        reason = detail if code is None else f"exited with {code}{where}"
         if code in policy.recover_on:
             return becomes(JobStatus.RECOVERING, reason, recoveries=job.recoveries + 1)
         if job.restarts < policy.max_restarts:

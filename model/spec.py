@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema, model_validator
 
+from .buckets import Bucket, Storage
 from .fields import Dollars, Duration, EnvName, Model, Name, Several, Size, Text, one_of
 from .place import Place, PlaceField
 from .resources import ResourceChoices
@@ -62,6 +63,8 @@ class Template(Model):
     ] = Field(default=(), description="Names of variables to read from the environment at apply, and keep encrypted.")
     workdir: str | None = Field(default=None, description="A folder, relative to the spec, to copy to ~/sky_workdir.")
     file_mounts: Mounts = Field(default={}, description="Path on the node, to a file or folder to copy there.")
+    # What `file_mounts` and `volumes` name that is a bucket, by the path on the node.
+    buckets: dict[str, Bucket] = {}
     options: Blocks = {}
 
     @property
@@ -146,6 +149,8 @@ class Spec(Model):
     default_pool: str | None = Field(default=None, description="Where jobs run that name no pool.")
     pools: dict[Name, PoolSpec] = Field(default={}, description="The pools, by name.")
     volumes: dict[Name, VolumeSpec] = Field(default={}, description="The volumes, by name.")
+    # The volumes that are buckets. No stack makes or deletes them.
+    buckets: dict[Name, Storage] = {}
     stacks: Annotated[dict[Name, Any], WithJsonSchema({"type": "object"})] = Field(
         default={}, description="Overrides for each stack, merged over the rest of the file."
     )

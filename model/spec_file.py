@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import infras, offers
+from .buckets import Storage
 from .document import Document, KeyPath, interpolate
 from .errors import suggest
 from .fields import Model
 from .infras.base import Rules
+from .mounts import read_bucket_volumes, take_buckets, with_buckets
 from .project import NAME_PATTERN, NAME_RULE, OWN_POOL_PATTERN, read_project, spec_document
 from .spec import Blocks, PoolSpec, Spec, VolumeSpec
 from .validation import validate
@@ -27,10 +29,14 @@ def load_spec(path: Path, stack: str, environ: Mapping[str, str] = os.environ) -
     # The parts are read one by one, so that a mistake in one hides none in another.
     top = {key: value for key, value in raw.items() if key not in ("pools", "volumes")} | {"name": "checked"}
     header, settings = _with_blocks(document, Spec, top, (), lambda rules: rules.Settings)
+    if "buckets" in raw:
+        document.report(("buckets",), 'unknown key "buckets". Write them under "volumes".')
+    buckets = read_bucket_volumes(document, raw_volumes)
+    raw_volumes = {name: value for name, value in raw_volumes.items() if name not in buckets}
     volumes = {name: read_volume(document, value, ("volumes", name), settings) for name, value in raw_volumes.items()}
     pools: dict[str, PoolSpec] = {}
     for name, value in raw_pools.items():
-        if pool := read_pool(document, value, ("pools", name), settings, volumes, pools):
+        if pool := read_pool(document, value, ("pools", name), settings, volumes, pools, buckets):
             pools[name] = pool
             _check_sources(document, pool, ("pools", name), path.parent)
     _check_sharing(document, pools, volumes)
@@ -42,7 +48,7 @@ def load_spec(path: Path, stack: str, environ: Mapping[str, str] = os.environ) -
     _check_renames(document, "volumes", volumes)
     document.raise_problems()
     assert header
-    return header.model_copy(update={"name": project.name, "pools": pools, "volumes": volumes})
+    return header.model_copy(update={"name": project.name, "pools": pools, "volumes": volumes, "buckets": buckets})
 
 
 def _named(document: Document, raw: dict[str, Any], key: str) -> dict[str, Any]:
@@ -99,17 +105,19 @@ def read_pool(
     settings: Blocks,
     volumes: Mapping[str, VolumeSpec | None],
     others: Mapping[str, PoolSpec],
+    buckets: Mapping[str, Storage | None] | None = None,
 ) -> PoolSpec | None:
     """A volume of None is one that has problems of its own."""
+    raw, storages = take_buckets(document, raw, path, buckets or {})
     mounts = raw.get("volumes") if isinstance(raw, dict) else None
     for mount, name in mounts.items() if isinstance(mounts, dict) else ():
         if isinstance(name, str) and name not in volumes:
-            hint = suggest(name, volumes) or ' Declare it under the top-level "volumes".'
+            hint = suggest(name, [*volumes, *(buckets or ())]) or ' Declare it under the top-level "volumes".'
             document.report((*path, "volumes", mount), f'there is no volume "{name}".{hint}')
     pool, _ = _with_blocks(document, PoolSpec, raw, path, lambda rules: rules.Options)
     if pool is None:
         return None
-    pool = _respelt(document, pool, path)
+    pool = with_buckets(document, _respelt(document, pool, path), storages, path)
     for infra in pool.infras:
         pool = infras.rules(infra).respell(pool)
     sound = {name: volume for name, volume in volumes.items() if volume}

@@ -60,7 +60,7 @@ def _fields_at(model: type[BaseModel], location: list[int | str]) -> Iterable[st
     for part in location:
         if part in model.model_fields:
             model = next(_models_in(model.model_fields[str(part)].annotation), model)
-    return (name for name in model.model_fields if name != "options")
+    return (name for name in model.model_fields if name not in ("options", "buckets"))
 
 
 def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:

@@ -11,7 +11,7 @@ from ..model.infras import rules
 from .intent import Intent, Revision, Worker
 
 # Changed on the node, after the machine is there.
-_SOFTWARE_FIELDS = frozenset({"setup", "setup_timeout", "envs", "secrets", "workdir", "file_mounts"})
+_SOFTWARE_FIELDS = frozenset({"setup", "setup_timeout", "envs", "secrets", "workdir", "file_mounts", "buckets"})
 # These say only which offers there are.
 _OFFER_FIELDS = frozenset(
     {"infra", "provisioning", "resources.any_of", "resources.ordered", "resources.max_hourly_cost"}

@@ -32,7 +32,8 @@ class Revision(Model):
     def software(self) -> str:
         """Changes when `setup` must run again."""
         template = self.template
-        return digest([template.setup, template.envs, template.volumes, self.files, self.secrets])
+        buckets = template.canonical().get("buckets")
+        return digest([template.setup, template.envs, template.volumes, self.files, self.secrets, buckets])
 
 
 class Pool(Model):
