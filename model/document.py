@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
@@ -62,16 +63,17 @@ def read_documents(path: Path) -> list[Document]:
     """The file's documents, without the empty ones."""
     name = str(path)
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH + 2
     yaml.composer.warn_double_anchors = False
     try:
         roots: list[Node] = list(yaml.compose_all(read_bytes(path)))
+    except MaxDepthExceededError:
+        raise InvalidFile([Problem(name, 0, f"is nested more than {MAX_DEPTH} levels deep.")]) from None
     except MarkedYAMLError as error:
         raise InvalidFile([_syntax_problem(name, error)]) from None
     except YAMLError as error:
         cause = str(error).splitlines()[0]
         raise InvalidFile([Problem(name, 0, f"is not UTF-8 text ({cause}). Save it as UTF-8.")]) from None
-    except RecursionError:
-        raise InvalidFile([Problem(name, 0, f"is nested more than {MAX_DEPTH} levels deep.")]) from None
     except (AssertionError, ValueError, OverflowError) as error:
         # How ruamel reports an unknown %YAML version and an escape outside Unicode.
         raise InvalidFile([Problem(name, 0, f"is not valid YAML: {error}.")]) from None

@@ -5,9 +5,6 @@ from pathlib import Path
 from ..infras.local import folders
 from ..model.errors import PoolformError
 from ..model.project import home, private_folder
-from ..worker import control
-from ..worker.files import remove_tree
-from ..worker.layout import NodeFolder
 from .base import Difference, Existing, Properties, Resource
 
 
@@ -20,18 +17,9 @@ def _require_here(existing: Existing) -> None:
         raise PoolformError(f"it is on the machine {existing.outputs['host']}. Run this command there.")
 
 
-def _dead_nodes(folder: Path, inputs: Properties) -> list[int]:
-    roots = folders.node_roots(folder, inputs["nodes"])
-    return [rank for rank, root in enumerate(roots) if not NodeFolder(root).daemon_pid()]
-
-
 def _bring(folder: Path, inputs: Properties) -> Properties:
     """Starts or stops the nodes, as the inputs ask."""
-    try:
-        for root in folders.node_roots(folder, inputs["nodes"]):
-            control.halt(root) if inputs["stopped"] else control.boot(root)
-    except (control.NodeError, OSError) as error:
-        raise PoolformError(str(error)) from error
+    (folders.stop_nodes if inputs["stopped"] else folders.start_nodes)(folder, inputs["nodes"])
     return {"host": folders.host(), "folder": str(folder)}
 
 
@@ -44,8 +32,9 @@ class Nodes(Resource):
 
     def read(self, existing: Existing, inputs: Properties) -> Existing:
         outputs = {key: existing.outputs[key] for key in ("host", "folder")}
-        if _is_here(existing) and not inputs["stopped"] and (dead := _dead_nodes(Path(existing.id), inputs)):
-            outputs["drift"] = f"node {dead[0]} has died"
+        pids = folders.node_pids(Path(existing.id), inputs["nodes"])
+        if _is_here(existing) and not inputs["stopped"] and None in pids:
+            outputs["drift"] = f"node {pids.index(None)} has died"
         return Existing(existing.id, outputs)
 
     def diff(self, existing: Existing, old: Properties, new: Properties) -> Difference:
@@ -59,10 +48,7 @@ class Nodes(Resource):
 
     def delete(self, existing: Existing, inputs: Properties) -> None:
         _require_here(existing)
-        try:
-            folders.remove_worker(Path(existing.id))
-        except (control.NodeError, OSError) as error:
-            raise PoolformError(str(error)) from error
+        folders.remove(Path(existing.id), is_worker=True)
 
 
 class Folder(Resource):
@@ -85,7 +71,7 @@ class Folder(Resource):
     def delete(self, existing: Existing, inputs: Properties) -> None:
         if not inputs["useExisting"] and Path(existing.id).parent.name == inputs["mark"]:
             _require_here(existing)
-            remove_tree(Path(existing.id))
+            folders.remove(Path(existing.id), is_worker=False)
 
 
 RESOURCES = {"Nodes": Nodes(), "Folder": Folder()}

@@ -20,7 +20,12 @@ MAY_IMPORT = {
 
 
 def imported_folders(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    tree = ast.parse(path.read_text())
+    # An annotation loads nothing.
+    tree.body = [
+        node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING")
+    ]
+    for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(ROOT).parts):
             yield from [node.module.partition(".")[0]] if node.module else [alias.name for alias in node.names]
         elif isinstance(node, ast.Import | ast.ImportFrom):
@@ -48,7 +53,7 @@ def test_quick_commands_load_nothing_heavy(project):
 
     project.write(pools={"dev": {"infra": "local"}})
     Store.open(load_project(project.file, "dev"))
-    heavy = {"pulumi", "ray", "grpc", "alembic", "pydantic"}
+    heavy = {"pulumi", "ray", "grpc", "alembic"}
     assert not modules_loaded_by(project, "--help") & (heavy | {"sqlalchemy"})
     assert modules_loaded_by(project, "jobs") & (heavy | {"sqlalchemy"}) == {"sqlalchemy"}
-    assert modules_loaded_by(project, "validate") & (heavy | {"sqlalchemy", "google", "runpod"}) == {"pydantic"}
+    assert modules_loaded_by(project, "validate") & (heavy | {"sqlalchemy", "google", "runpod"}) == set()

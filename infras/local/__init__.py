@@ -7,7 +7,6 @@ from pathlib import Path
 
 from ...model.infras.base import block
 from ...model.infras.local import Options
-from ...worker.files import remove_tree
 from ...worker.layout import NodeFolder
 from ..base import (
     BuiltWorker,
@@ -96,7 +95,7 @@ class LocalInfra(Infra):
         return found
 
     async def remove(self, thing: Marked) -> None:
-        await asyncio.to_thread(folders.remove_worker if thing.kind == "worker" else remove_tree, Path(thing.id))
+        await asyncio.to_thread(folders.remove, Path(thing.id), thing.kind == "worker")
 
     async def doctor(self) -> Iterable[Finding]:
         found = (await LocalLink(Site(sys.executable, "")).run("command -v bash")).code == 0

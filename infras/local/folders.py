@@ -1,11 +1,15 @@
-"""Where local workers and volumes lie, under POOLFORM_HOME."""
+"""The folders of local workers and volumes, under POOLFORM_HOME, and the daemons that run in them."""
 
+import contextlib
 import socket
+from collections.abc import Generator
 from pathlib import Path
 
+from ...model.errors import PoolformError
 from ...model.project import home
 from ...worker import control
 from ...worker.files import remove_tree
+from ...worker.layout import NodeFolder
 
 
 def host() -> str:
@@ -29,7 +33,33 @@ def node_roots(folder: Path, nodes: int) -> list[Path]:
     return [folder / f"node{rank}" for rank in range(nodes)]
 
 
-def remove_worker(folder: Path) -> None:
-    for root in folder.glob("node*"):
-        control.halt(root)
-    remove_tree(folder)
+def node_pids(folder: Path, nodes: int) -> list[int | None]:
+    """None for a node that is dead."""
+    return [NodeFolder(root).daemon_pid() for root in node_roots(folder, nodes)]
+
+
+@contextlib.contextmanager
+def _explained() -> Generator[None]:
+    try:
+        yield
+    except (control.NodeError, OSError) as error:
+        raise PoolformError(str(error)) from error
+
+
+def start_nodes(folder: Path, nodes: int) -> None:
+    with _explained():
+        for root in node_roots(folder, nodes):
+            control.boot(root)
+
+
+def stop_nodes(folder: Path, nodes: int) -> None:
+    with _explained():
+        for root in node_roots(folder, nodes):
+            control.halt(root)
+
+
+def remove(folder: Path, is_worker: bool) -> None:
+    with _explained():
+        for root in folder.glob("node*") if is_worker else ():
+            control.halt(root)
+        remove_tree(folder)

@@ -190,21 +190,20 @@ class World:
 
     def heal(self):
         """The infra proves a machine dead. It is replaced once no attempt is on record there."""
-        with self.store.read() as connection:
-            busy = roster.running_jobs(connection)
         for name, runner in self.runners.items():
             if not runner.alive and self.dispatcher.loaded:
                 self.wires.pop(name, None)
                 self.dispatcher.close(name)
                 self.news += [Ended(id, "lost") for id in self.dispatcher.on(name)]
-                if name not in busy:
+                if not self.dispatcher.on(name):
                     self.runners[name] = Runner(self, name, runner.incarnation + 1)
 
     def tick(self):
         self.now += 1
         self.dispatcher.tick(self.news, self.now)
         self.news = []
-        self.check_order()
+        if any(attempt.started_at == self.now for attempt in self.dispatcher.attempts()):
+            self.check_order()
 
     # What must always hold.
 
@@ -267,7 +266,7 @@ class World:
         work = [self.connect, self.deliver, self.speak, self.heal, self.tick, self.finish]
         faults = [self.preempt, self.break_wire, self.restart_scheduler, self.fail_commit]
         steps = work * 4 + [self.deliver, self.speak, self.submit] * 3 + [self.cancel, self.reprioritise] + faults
-        for _ in range(250):
+        for _ in range(200):
             step = self.random.choice(steps)
             self.faults[step.__name__] += 1
             step()

@@ -1,0 +1,53 @@
+"""The queue when it is long: `python -m benchmarks.scale`."""
+
+import random
+import sys
+import time
+
+from sqlalchemy import update
+
+from benchmarks.local import footprint
+from benchmarks.measure import command, report, scratch_project, seconds
+from poolform.jobs import schema
+from poolform.jobs.placement import Capacity, Host, Need, Queued, Want, schedule
+from poolform.jobs.store import Store
+from poolform.model.project import load_project
+from tests.harness import POOLFORM
+
+NEEDS = [Need(), Need((Want(cpus=8000),)), *(Need((Want(devices=1000 * count),)) for count in (1, 2, 4, 8))]
+
+
+def one_pass(jobs, workers):
+    """The hardest case: every worker is partly free, so the pass starts many jobs and holds many workers."""
+    chance = random.Random(0)
+    hosts = [Host.empty(f"pool-{n}", Capacity(1, 64_000, 2**40, "H100", 8)) for n in range(workers)]
+    hosts = [host.less(schedule([host], [Queued(0, 0, chance.choice(NEEDS[1:5]))])[0].booking) for host in hosts]
+    queue = sorted(Queued(chance.randint(-3, 3), job, chance.choice(NEEDS)) for job in range(jobs))
+    shuffled = chance.sample(queue, len(queue))
+    return seconds(lambda: schedule(hosts, queue), 9), seconds(lambda: sorted(shuffled), 9)
+
+
+def main():
+    small, baseline = one_pass(10_000, 500)
+    report("a pass, 10,000 jobs and 500 workers", small, "50 ms", "ms", baseline, "sorting the queue")
+    report("a pass, ten times both", one_pass(100_000, 5000)[0], "15 x the above", "ms", small, "the above")
+
+    with scratch_project() as project:
+        project.write(pools={"dev": {"infra": "local", "workers": 0}})
+        project.stack.apply()
+        project.stack.submit("true", num_jobs=10_000)
+        time.sleep(5)
+        report(
+            "the scheduler, 10,000 waiting", footprint(project.json("scheduler", "status")["pid"])[0], "150 MiB", "MiB"
+        )
+        python = command(sys.executable, "-c", "pass"), "a bare Python"
+        report("`jobs`, 10,000 waiting", command(POOLFORM, "jobs", times=3), "", "s", *python)
+        project.stack.submit("true", num_jobs=90_000)
+        project.cli("scheduler", "stop")
+        with Store.open(load_project(project.file, "dev")).write() as connection:
+            connection.execute(update(schema.jobs).where(schema.jobs.c.id <= 99_900).values(status="SUCCEEDED"))
+        report("`jobs`, 100,000 in the store, 100 waiting", command(POOLFORM, "jobs"), "0.8 s", "s", *python)
+
+
+if __name__ == "__main__":
+    main()

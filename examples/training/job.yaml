@@ -1,0 +1,6 @@
+name: circle
+num_nodes: 2
+workdir: .
+envs:
+  CHECKPOINTS: ~/checkpoints
+run: python train.py
