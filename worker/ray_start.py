@@ -1,6 +1,7 @@
 """Starts Ray on a node, the first time and every time. On the head, this process goes on to be the runner."""
 
 import asyncio
+import importlib
 import json
 import math
 import os
@@ -83,7 +84,7 @@ def _ray_environment(node: NodeFolder, launch: Launch) -> dict[str, str]:
 
 def _start_ray(launch: Launch, arguments: list[str]) -> None:
     """The private names here are why Ray's version is pinned."""
-    from ray._private import node, ray_constants, services, utils
+    from ray._private import node, ray_constants, services
     from ray._private.accelerators import tpu
     from ray.scripts import scripts
 
@@ -98,13 +99,31 @@ def _start_ray(launch: Launch, arguments: list[str]) -> None:
         (node.Node, "start_api_server", nothing),
         # Ray adds servers for whatever happens to be installed beside it, the first on a fixed port.
         (scripts, "get_ray_client_dependency_error", ImportError),
-        (utils, "get_dashboard_dependency_error", ImportError),
+        *_no_dashboard_agent(),
     ]
     for owner, name, replacement in replacements:
         setattr(owner, name, replacement)
     command: Any = scripts.cli
     command.main(arguments, standalone_mode=False)
     ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def _no_dashboard_agent() -> list[tuple[object, str, object]]:
+    """With no dashboard, its agent spends 70 MiB on saying that it has no ports. The raylet only needs one to exist."""
+    raylet: Any = importlib.import_module("ray._raylet")
+    services: Any = importlib.import_module("ray._private.services")
+    node: Any = importlib.import_module("ray._private.node").Node
+    python_for, start_raylet = services._build_python_executable_command_memory_profileable, node.start_raylet
+
+    def command(component: str, *rest: Any) -> list[str]:
+        return ["/bin/sh", "-c", "cat"] if component == "dashboard_agent" else python_for(component, *rest)
+
+    def without_ports(self: Any, *arguments: Any, **options: Any) -> None:
+        for port in ("METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"):
+            raylet.persist_port(self._session_dir, self._node_id, getattr(raylet, f"{port}_PORT_NAME"), -1)
+        start_raylet(self, *arguments, **options)
+
+    return [(services, python_for.__name__, command), (node, "start_raylet", without_ports)]
 
 
 def _die_with_the_daemon() -> None:
