@@ -60,12 +60,14 @@ def is_closed(intent: Intent, worker: Worker, stalled: bool) -> bool:
 def pool_state(intent: Intent, name: str, verdicts: Mapping[str, Verdict], closed: set[str]) -> tuple[str, str | None]:
     pool, members = intent.pools[name], intent.members(name)
     at_rest = (Status.READY, Status.STOPPED, Status.FAILED)
-    failed = [key for key in members if verdicts[key].status is Status.FAILED]
+    # A worker that is closed is about to be changed, which may well mend it.
+    failed = [key for key in members if verdicts[key].status is Status.FAILED and key not in closed]
     moving = any(verdicts[key].status not in at_rest for key in members)
-    pending = any(key in closed for key in members) or (len(members) < pool.scale.min and not pool.stopped)
-    if failed and not moving and not any(key in closed and members[key].revision != pool.revision for key in failed):
+    pending = any(key in closed for key in members)
+    if failed and not moving and not pending:
         return "FAILED", f"{failed[0]}: {verdicts[failed[0]].reason}"
-    return "CHANGING" if moving or pending else "STOPPED" if pool.stopped else "READY", None
+    short = len(members) < pool.scale.min and not pool.stopped
+    return "CHANGING" if moving or pending or short else "STOPPED" if pool.stopped else "READY", None
 
 
 def pool_shapes(offers: Sequence[Offer], measured: Sequence[Shape]) -> list[dict[str, Any]]:

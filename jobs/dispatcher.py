@@ -25,6 +25,8 @@ from .tasks import StoredTask, capacity_of, decode_booking, decode_need, is_meas
 
 # Jobs started in one transaction, so that a burst does not hold the store for long.
 _MOST_STARTS = 500
+# A machine that is going down loses its jobs before it stops answering, and must not be given them again.
+_QUARANTINE_SECONDS = 10
 
 _QUEUE_COLUMNS = (jobs.c.id, jobs.c.status, jobs.c.pool, jobs.c.priority, jobs.c.need, jobs.c.after, jobs.c.task)
 _CHANGED = select(*_QUEUE_COLUMNS).where(jobs.c.changed.is_not(None))
@@ -99,6 +101,7 @@ class Dispatcher:
             connection.execute(update(stack).values(epoch=self.epoch))
         self._berths: dict[str, Berth] = {}
         self.last_busy: dict[str, float] = {}
+        self._quarantined: dict[tuple[str, int], float] = {}
         self._loaded = False
         self._forget()
 
@@ -284,6 +287,8 @@ class Dispatcher:
         if not self._by_worker[attempt.worker]:
             del self._by_worker[attempt.worker]
         self.last_busy[attempt.worker] = now
+        if end.outcome == "lost":
+            self._quarantined[attempt.worker, attempt.incarnation] = now + _QUARANTINE_SECONDS
         self._touched.add(attempt.worker)
         self._rebuild(attempt.worker)
         self.own_pools.pop(job.pool, None)
@@ -327,11 +332,14 @@ class Dispatcher:
         hosts: list[Host] = []
         for name in sorted(self._hosts[pool].keys() - closed, key=lambda name: (len(name), name)):
             host, left = self._hosts[pool][name], self._berths[name].closes_at - now
-            if left > 0:
+            if left > 0 and (name, self._berths[name].incarnation) not in self._quarantined:
                 hosts.append(host if left == math.inf else Host(name, host.capacity, host.rooms, left))
         return hosts
 
     def _schedule(self, connection: Connection, now: float) -> None:
+        for key in [key for key, until in self._quarantined.items() if until <= now]:
+            del self._quarantined[key]
+            self._unscheduled |= self._queues.keys()
         due = [pool for pool in self._unscheduled if self._queues.get(pool) and self._hosts.get(pool)]
         closed = set(connection.scalars(_CLOSED, {"now": now})) if due else set[str]()
         unfinished: set[str] = set()

@@ -72,7 +72,9 @@ class Fleet:
         self.state = State(blank())
         self._watch: Watch | None = None
         self._read_at = -math.inf
+        self._reading = asyncio.Lock()
         self._asked = -1
+        self._any_held = False
         self._unsettled: set[str] = set()
         self._offers: dict[str, list[Offer]] = {}
         # Holds that a command took, to be lifted when the rows reflect its intent.
@@ -119,6 +121,10 @@ class Fleet:
     async def _round(self) -> None:
         with self._store.read() as connection:
             stack, held = stack_row(connection), roster.is_any_held(connection)
+        if self._any_held and not held and self._office:
+            self._office.dispatcher.pools_changed()
+            self._office.post(None)
+        self._any_held = held
         # Someone else's update is told of when it ends. If they died, a hold or an unfinished worker is the only sign.
         in_flux = held or self._updating or self._unsettled - self._setbacks.keys()
         if stack.asked != self._asked or time.monotonic() - self._read_at > (5 if in_flux else 300):
@@ -143,7 +149,9 @@ class Fleet:
             self._decide(verdicts, busy, closed, shapes)
 
     async def _read(self, stack: Any) -> None:
-        state = await read_state(self._project)
+        # In turn, so that an older state never follows a newer.
+        async with self._reading:
+            state = await read_state(self._project)
         if state.intent.store not in ("", stack.id) and (state.intent.pools or state.intent.workers):
             raise PoolformError(f"{self._project} belongs to another job store, so this one leaves its workers alone.")
         if self._watch and not self._watch.infras.update(state.desire.owner):
@@ -203,7 +211,7 @@ class Fleet:
             attendant, pool = watched.attendant, intent.workers[name].pool
             if not attendant or not attendant.failure or (pool in self._halted and not attendant.shape):
                 continue
-            if attendant.failures >= MOST_SETUP_FAILURES and not attendant.shape:
+            if attendant.failures >= MOST_SETUP_FAILURES and not attendant.shape and not intent.workers[name].proven:
                 verdict = "its set-up keeps failing, so it is not healed or grown until the next apply"
                 self._halted[pool] = f"{verdict}. {name}: {attendant.failure}"
             elif _Setback(None, None, attendant.failures, attendant.failed_at).is_over(_SETUP_RETRY):
@@ -344,7 +352,9 @@ class Fleet:
             restartable=isinstance(seen, Down) and seen.restartable,
             denied=verdict.denied,
             retry_due=bool(self._office) and worker.offer is None and self._droughts[name].is_over(15),
-            release=worker.pool in self._halted and bool(attendant and attendant.failure and not attendant.shape),
+            release=worker.pool in self._halted
+            and not worker.proven
+            and bool(attendant and attendant.failure and not attendant.shape),
         )
 
     def _decide(

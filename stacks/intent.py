@@ -74,6 +74,8 @@ class Worker(Model):
     leaving: bool = False
     replace: bool = False
     tried: tuple[Try, ...] = ()
+    # Whether its machines worked before a change in place. They are then kept even if the new set-up fails.
+    proven: bool = False
 
 
 class Volume(Model):

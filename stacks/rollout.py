@@ -102,7 +102,7 @@ def changed(intent: Intent, name: str, offers: Sequence[Offer], workers: Mapping
 
 def _anew(intent: Intent, worker: Worker, offer: Offer | None, tried: tuple[Try, ...] = ()) -> Worker:
     update = {"offer": offer, "incarnation": intent.generation + 1, "restarts": 0, "replace": False, "tried": tried}
-    return worker.model_copy(update=update)
+    return worker.model_copy(update=update | {"proven": False})
 
 
 def finished(intent: Intent) -> Intent:
@@ -117,8 +117,8 @@ def finished(intent: Intent) -> Intent:
 
 def is_stalled(intent: Intent, pool: str, facts: Mapping[str, Facts]) -> bool:
     """Whether the pool's latest revision has failed on some worker, so that no more should be given to it."""
-    revision = intent.pools[pool].revision
-    return any(w.revision == revision and facts[n].status is Status.FAILED for n, w in intent.members(pool).items())
+    latest = (n for n, w in intent.members(pool).items() if w.offer and w.revision == intent.pools[pool].revision)
+    return any(facts[name].status is Status.FAILED for name in latest)
 
 
 def step(intent: Intent, facts: Mapping[str, Facts], demand: Mapping[str, int], halted: Collection[str]) -> Intent:
@@ -137,7 +137,7 @@ def step(intent: Intent, facts: Mapping[str, Facts], demand: Mapping[str, int], 
             staying.remove(key)
         if name not in halted:
             _mend(intent, name, [key for key in staying if not facts[key].busy], facts, workers)
-            if not pool.stopped and not is_stalled(intent, name, facts):
+            if not pool.stopped and not any(facts[key].status is Status.FAILED for key in staying):
                 workers |= new_workers(intent, name, min(wanted - len(staying), pool.scale.max - len(members)), workers)
     return intent.with_workers(workers)
 
@@ -158,18 +158,24 @@ def _mend(intent: Intent, name: str, idle: list[str], facts: Mapping[str, Facts]
     if not in_trouble and not any(awaits_change(intent, workers[key]) for key in idle):
         return
     offers = intent.offers(name)
-    arriving = (Status.PROVISIONING, Status.SETTING_UP)
-    under_way = sum(w.revision == pool.revision and facts[key].status in arriving for key, w in members.items())
-    room = 0 if is_stalled(intent, name, facts) else math.ceil(len(members) / 4) - under_way
+    batch = 0 if is_stalled(intent, name, facts) else math.ceil(len(members) / 4)
+    latest = [(w, facts[key].status) for key, w in members.items() if w.revision == pool.revision]
+    setting_up = sum(
+        status is Status.SETTING_UP or (status is Status.PROVISIONING and w.proven) for w, status in latest
+    )
+    # While workers wait for machines, no more machines are given up, but changes in place go on.
+    without_machines = sum(not w.offer or (status is Status.PROVISIONING and not w.proven) for w, status in latest)
     for key in sorted(idle, key=number):
         worker, known = workers[key], facts[key]
         if awaits_change(intent, worker):
             working = known.status in (Status.READY, Status.DRAINING)
+            new = changed(intent, key, offers, workers)
+            in_place = new.incarnation == worker.incarnation
             if worker.revision != pool.revision and working and not (worker.replace or pool.stopped):
-                if room <= 0:
+                if setting_up + (0 if in_place else without_machines) >= batch:
                     continue
-                room -= 1
-            workers[key] = changed(intent, key, offers, workers)
+                setting_up += 1
+            workers[key] = new.model_copy(update={"proven": True}) if working and in_place else new
         if key in in_trouble and workers[key].incarnation == worker.incarnation:
             others = [other for other_key, other in workers.items() if other_key != key]
             workers[key] = _recovered(intent, workers[key], known, offers, others)

@@ -1,6 +1,7 @@
 """The folders of local workers and volumes, under POOLFORM_HOME, and the daemons that run in them."""
 
 import contextlib
+import re
 import socket
 from collections.abc import Generator
 from pathlib import Path
@@ -59,6 +60,8 @@ def stop_nodes(folder: Path, nodes: int) -> None:
 
 
 def remove(folder: Path, is_worker: bool) -> None:
+    if not re.fullmatch(r"(workers|volumes)/[a-z0-9]+", "/".join(folder.parts[-3:-1])) or folder.name == "..":
+        raise PoolformError(f"{folder} is not one of poolform's folders, so it is not deleted.")
     with _explained():
         for root in folder.glob("node*") if is_worker else ():
             control.halt(root)

@@ -126,7 +126,8 @@ def test_a_job_file_with_its_own_workdir_and_setup(project, tmp_path):
     for name, text in files.items():
         (tmp_path / "code" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "code" / name).write_text(text)
-    job = f"workdir: {tmp_path}/code\nenvs: {{N: 010}}\nsetup: echo $N > made\nrun: |\n  cd ~/sky_workdir\n  find . -type f | sort\n  cat made\n"
+    job = f"workdir: {tmp_path}/code\nenvs: {{N: 010}}\nsetup: echo $N > made\n"
+    job += "run: |\n  cd ~/sky_workdir\n  find . -type f | sort\n  cat made\n"
     (tmp_path / "job.yaml").write_bytes(job.replace("\n", "\r\n").encode("utf-8-sig"))
     expected = ["./.gitignore", "./kept.txt", "./made", "./sub/.gitignore", "./sub/b.log", "010"]
     assert project.cli("run", tmp_path / "job.yaml").stdout.split() == expected
@@ -159,7 +160,8 @@ def test_failures_are_told_apart(project, tmp_path):
 def test_ranks_start_together_and_stop_together(project, tmp_path):
     (tmp_path / "job.yaml").write_text(
         "num_nodes: 2\nsetup: sleep $SKYPILOT_SETUP_NODE_RANK; touch ~/shared/set-up-$SKYPILOT_SETUP_NODE_RANK\n"
-        "run: echo $NODE_RANK $SKYPILOT_NUM_NODES $SKYPILOT_NODE_IPS $MASTER_ADDR:$MASTER_PORT $(ls ~/shared | grep -c set-up)"
+        "run: echo $NODE_RANK $SKYPILOT_NUM_NODES $SKYPILOT_NODE_IPS $MASTER_ADDR:$MASTER_PORT "
+        "$(ls ~/shared | grep -c set-up)"
     )
     lines = sorted(project.cli("run", tmp_path / "job.yaml").stdout.splitlines())
     port = lines[0].split(":")[1].split()[0]

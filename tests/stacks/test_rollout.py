@@ -80,6 +80,12 @@ def test_a_change_rolls_a_quarter_at_a_time_and_halts_on_failure(wish):
     assert current(step(first)) == ["p-0", "p-1", "p-2", "p-3"]
 
 
+def test_a_worker_that_waits_for_machines_holds_up_replacements_only(wish):
+    waiting = Facts(Status.PROVISIONING)
+    assert current(step(wish(wish(), workers=2, setup="new"), p1=waiting)) == ["p-0", "p-1"]
+    assert current(step(wish(wish(), workers=2, nodes=2), p1=waiting)) == ["p-1"]
+
+
 def test_scaling_goes_to_the_demand_in_one_step_and_back_when_idle(wish):
     scale = {"min": 1, "max": 5, "idle": "10m"}
     grown = step(wish(workers=scale), demand=99)
