@@ -66,6 +66,7 @@ def boot(root: Path, inherit_environment: bool = False) -> int:
                 stderr=log,
                 pass_fds=[lock.fileno()],
                 start_new_session=True,
+                umask=0o022,
             )
         write_json(node.info, info | {"pid": int(started)})
         return int(started)
