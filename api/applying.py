@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -38,12 +39,42 @@ def apply(
     replace: list[str],
     delete_volumes: bool,
     approve: "Callable[[Plan], bool] | None",
+    plan_file: "str | os.PathLike[str] | None" = None,
 ) -> "Plan":
     drain_seconds = seconds("--drain-timeout", drain_timeout)
-    planned = planning.plan(context, only, True, replace)
+    while True:
+        if plan_file is None:
+            planned = planning.plan(context, only, True, replace)
+            planning.require_own_store(context, planned.state)
+        elif only or replace:
+            raise PoolformError("A saved plan says what it applies to. Give --pool and --replace to plan instead.")
+        else:
+            planned = _as_saved(context, plan_file)
+        refuse_volume_loss(planned.plan, delete_volumes)
+        require_approval(planned.plan, approve)
+        from .writing import Overtaken
+
+        try:
+            _carry_out(context, planned, wait, drain_seconds)
+            return planned.plan
+        except Overtaken:
+            # Whoever is willing to wait for the lock expects the stack to have moved by then.
+            if plan_file is not None or not context.lock_timeout:
+                raise
+            context.say("The stack was changed meanwhile, so this is planned again.")
+
+
+def _as_saved(context: Context, plan_file: "str | os.PathLike[str]") -> planning.Planned:
+    from . import saved_plans
+
+    saved = saved_plans.read(plan_file, context.project)
+    planned = planning.plan(context, saved.pool, True, saved.replace)
     planning.require_own_store(context, planned.state)
-    refuse_volume_loss(planned.plan, delete_volumes)
-    require_approval(planned.plan, approve)
+    saved_plans.require_fresh(saved, saved_plans.of(context.project, planned), planned.state.intent.applied_by)
+    return planned
+
+
+def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_seconds: float | None) -> None:
     from . import writing
 
     writing.keep_files(context, planned)
@@ -64,8 +95,21 @@ def apply(
         drain_by = None if drain_seconds is None else time.time() + drain_seconds
         return proposed.with_intent(proposed.intent.model_copy(update={"drain_by": drain_by}))
 
-    asyncio.run(writing.write_and_await(context, planned.state, "apply", change, wait, only, repairs))
-    return planned.plan
+    async def run() -> None:
+        if step := planned.hosting:
+            from . import hosting
+
+            if step.evict:
+                hosting.evict(context)
+            asked, _ = await writing.write(context, planned.state, "apply", change, repairs)
+            if step.install:
+                await writing.follow(context, asked, True, step.pool)
+                await hosting.install(context, step.install)
+        else:
+            asked, _ = await writing.write(context, planned.state, "apply", change, repairs)
+        await writing.follow(context, asked, wait, wish.only)
+
+    asyncio.run(run())
 
 
 def set_stopped(context: Context, pool: str, stopped: bool) -> None:
@@ -75,6 +119,8 @@ def set_stopped(context: Context, pool: str, stopped: bool) -> None:
     state = writing.own_state(context)
     if pool not in state.intent.pools:
         raise PoolformError(f'There is no pool "{pool}".{suggest(pool, state.intent.pools) or " Apply first."}')
+    if stopped and state.intent.scheduler == pool:
+        raise PoolformError(f'Pool "{pool}" keeps the scheduler running. Remove "scheduler" from the spec first.')
     if stopped:
         proposal.check_can_stop(state.intent, pool)
 
@@ -85,7 +131,8 @@ def set_stopped(context: Context, pool: str, stopped: bool) -> None:
             budget.check(cost.estimate(changed), changed.intent.budget)
         return changed
 
-    asyncio.run(writing.write_and_await(context, state, "stop" if stopped else "start", change, True, pool))
+    asked, _ = asyncio.run(writing.write(context, state, "stop" if stopped else "start", change))
+    asyncio.run(writing.follow(context, asked, True, pool))
 
 
 def fence(context: Context, name: str) -> list[int]:
@@ -116,17 +163,18 @@ def fence(context: Context, name: str) -> list[int]:
     return moved
 
 
-def unlock(context: Context, take_store: bool) -> None:
-    from ..stacks.backend import Backend
-    from ..stacks.updates import Writer, machine_lock, read_state
+def unlock(context: Context, take_store: bool, id: str | None = None) -> None:
+    from ..stacks.locks import release_engine_lock, stack_lock
+    from ..stacks.updates import read_state
     from . import writing
 
     async def run() -> None:
         state = await read_state(context.project)
         if state.exists:
-            # A lock whose holder on this machine is alive is refused here.
-            async with machine_lock(context.project, Writer("unlock", on_wait=context.say)):
-                Backend.of(context.project).break_lock()
+            # A holder who is known to be alive is refused here. The patience is for those who only wait for it.
+            writer = dataclasses.replace(context.writer("unlock"), patience=60 if id else 0)
+            async with stack_lock(context.project, writer):
+                release_engine_lock(context.project, id)
         if take_store and state.version:
             await writing.write(context, await read_state(context.project), "unlock", lambda desire: desire)
 

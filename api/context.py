@@ -1,18 +1,33 @@
 """What every operation on a stack starts from."""
 
 import functools
-import getpass
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..model.errors import PoolformError
-from ..model.project import Project, find_spec, load_project
+from ..model.project import Project, find_spec, load_project, username
 from ..model.quantities import parse_duration
 
 if TYPE_CHECKING:
     from ..jobs.store import Store
+    from ..stacks.locks import Writer
+
+
+class News(str):
+    """A line of progress about one worker or volume, which also has its parts for programs to read."""
+
+    kind: str
+    name: str
+    status: str
+    detail: str | None
+
+    def __new__(cls, key: str, status: str, detail: str = "") -> "News":
+        news = super().__new__(cls, f"{key.replace('volume.', 'volume ')}: {status}" + f" ({detail})" * bool(detail))
+        news.kind = "volume" if key.startswith("volume.") else "worker"
+        news.name, news.status, news.detail = key.removeprefix("volume."), status, detail or None
+        return news
 
 
 class Context:
@@ -22,6 +37,8 @@ class Context:
         self.stack = stack or os.environ.get("POOLFORM_STACK") or "dev"
         # Takes a line of progress or a notice.
         self.say = say
+        # Seconds to wait for the lock of another user's command.
+        self.lock_timeout = 0.0
 
     @functools.cached_property
     def project(self) -> Project:
@@ -36,11 +53,20 @@ class Context:
 
     @property
     def existing_store(self) -> "Store | None":
-        return self.store if (self.project.folder / "jobs.db").exists() else None
+        if not self.project.store:
+            return self.store if (self.project.folder / "jobs.db").exists() else None
+        from ..jobs.store import Store
+
+        return self.store if Store.exists_in_postgres(self.project) else None
 
     @functools.cached_property
     def user(self) -> str:
-        return getpass.getuser()
+        return username()
+
+    def writer(self, purpose: str) -> "Writer":
+        from ..stacks.locks import Writer
+
+        return Writer(purpose, patience=self.lock_timeout, on_wait=self.say)
 
 
 def seconds(flag: str, given: str | float | None) -> float | None:

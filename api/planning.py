@@ -1,6 +1,7 @@
 """Gathers what a plan depends on: the spec, the files and secrets it names, the state, and the job store."""
 
 import contextlib
+import dataclasses
 import importlib
 import os
 from collections.abc import Callable, Collection
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ..stacks.plan import Plan, Preview, Usage
     from ..stacks.proposal import Wish
     from ..stacks.state import State
+    from .hosting import Hosting
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ class Planned:
     preview: "Preview"
     # What it was made from. None for a destroy.
     wish: "Wish | None"
+    hosting: "Hosting | None" = None
 
 
 def _state_while(context: Context, meanwhile: Callable[[], T]) -> "tuple[State, T]":
@@ -68,9 +71,32 @@ def plan(context: Context, only: str | None, refresh: bool, replace: list[str]) 
         usage = usage_of(context, state, state.intent.pools.keys() - spec.pools.keys())
         wish = make_wish(context, spec, state, usage, only, replace)
         proposed = proposal.propose(state.desire, wish)
-        return _previewed(context, state, proposed.with_intent(rollout.finished(proposed.intent)), usage, refresh, wish)
+        final = proposed.with_intent(rollout.finished(proposed.intent))
+        return _with_hosting(context, _previewed(context, state, final, usage, refresh, wish), wish, final)
 
     return _again_if_superseded(attempt)
+
+
+def _with_hosting(context: Context, planned: Planned, wish: "Wish", final: "Desire") -> Planned:
+    if not (wish.spec.scheduler or context.project.store):
+        return planned
+    from . import hosting, release
+
+    hosting.check(wish.spec)
+    pool, running = wish.spec.scheduler and wish.spec.scheduler.pool, hosting.hosted(context.project)
+    concerned = {pool, *(member.host.rpartition("-")[0] for member in running)}
+    if not (pool or running) or wish.only not in (None, *concerned):
+        return planned
+    if not (step := hosting.decide(pool, final.intent, planned.plan, running, release.digest())):
+        return planned
+    shown = dataclasses.replace(planned.plan, changes=(*planned.plan.changes, step.change))
+    return dataclasses.replace(planned, plan=shown, hosting=step)
+
+
+def save(context: Context, planned: Planned, out: "str | os.PathLike[str]") -> None:
+    from . import saved_plans
+
+    saved_plans.write(saved_plans.of(context.project, planned), out)
 
 
 def plan_destroy(context: Context, delete_volumes: bool) -> Planned:
@@ -150,8 +176,9 @@ def is_own_store(context: Context, state: "State") -> bool:
 def require_own_store(context: Context, state: "State") -> None:
     if not is_own_store(context, state):
         raise PoolformError(
-            f"The jobs of {context.project} are in another job store, on the machine of {state.intent.applied_by}. "
-            'Run this there. If that store is lost for good, "poolform unlock --store" gives the stack to this one.'
+            f"The jobs of {context.project} are in another job store, the one that {state.intent.applied_by} uses. "
+            'Run this there, or set "store" as they do. If that store is lost for good, "poolform unlock --store" '
+            "gives the stack to this one."
         )
 
 

@@ -11,6 +11,7 @@ from ..jobs.listing import Attempt, Event, Job
 from ..jobs.queue import Selection
 from ..jobs.store import Store
 from ..model.errors import PoolformError, suggest
+from ..stacks import setup_logs
 from .context import Context, seconds
 
 
@@ -50,7 +51,7 @@ def _pauses(context: Context) -> Iterator[None]:
         if time.monotonic() > checked + 1 and not service.pid(context.project):
             service.wake(context.project)
             checked = time.monotonic()
-        time.sleep(min(0.2, (time.monotonic() - began) / 100))
+        time.sleep(min(0.5 if context.project.store else 0.2, (time.monotonic() - began) / 100))
 
 
 def wait(context: Context, ids: list[int], name: str | None, timeout: str | float | None) -> list[Job]:
@@ -94,7 +95,7 @@ def job_log(context: Context, id: int, follow: bool, tail: int | None) -> Iterat
         status, attempts, _ = listing.history(store, id)
         for attempt in attempts[len(readers) :]:
             readers.append(
-                logs.readers([logs.path(context.project, id, attempt.number, r) for r in range(attempt.ranks)])
+                logs.readers([logs.source(context.project, id, attempt.number, r) for r in range(attempt.ranks)])
             )
         if turn == 0:
             _skip_to_tail(readers, tail)
@@ -121,6 +122,7 @@ def setup_log(context: Context, worker: str, follow: bool, tail: int | None) -> 
     folder, store = context.project.setup_logs / worker, store_with_jobs(context)
     readers: list[logs.Reader] = []
     while True:
+        setup_logs.fetch(context.project, worker)
         with store.read() as connection:
             rows = roster.rows(connection, schema.workers)
         known = {*rows, *(path.name for path in context.project.setup_logs.glob("*"))}

@@ -2,17 +2,46 @@
 
 import os
 import socket
+from collections.abc import Iterable
 from typing import Any
 
-from ..jobs import service
+from ..jobs import election, service
 from ..model.errors import PoolformError
 from .context import Context
 
 
 def status(context: Context) -> dict[str, Any]:
+    if context.project.store:
+        return _shared_status(context)
     pid = service.pid(context.project)
     where = {"host": socket.gethostname() if pid else None, "log": str(service.log_file(context.project))}
     return {"running": pid is not None, "pid": pid, "leader": pid is not None} | where
+
+
+def _shared_status(context: Context) -> dict[str, Any]:
+    """About the stack's leader, wherever it runs."""
+    project = context.project
+    leaders, candidates = election.members(project, "leader"), election.members(project, "candidate")
+    first = next(iter(leaders or candidates), None)
+    is_stand_in = first and first not in candidates and first.pid == service.local_pid(project)
+    return {
+        "running": first is not None,
+        "pid": first and first.pid,
+        "leader": bool(leaders),
+        "host": first and first.host,
+        "log": str(service.log_file(project)) if is_stand_in else None,
+        "standbys": [{"pid": other.pid, "host": other.host} for other in candidates if other != first],
+    }
+
+
+def warn_if_tied(context: Context, infras: Iterable[str]) -> None:
+    """For a job that was submitted to these places, as a pool's row lists them."""
+    names = {place.strip().partition("/")[0] for places in infras for place in places.split(",")}
+    if names - {"local", "ssh"} and not (context.project.store and election.members(context.project, "candidate")):
+        context.say(
+            "Note: keep this machine awake. Its scheduler starts waiting jobs, recovers lost ones and releases idle "
+            'workers. With "scheduler: {pool: NAME}" in the spec, a worker does that instead.'
+        )
 
 
 def stop(context: Context) -> bool:
@@ -25,10 +54,12 @@ def run(context: Context) -> None:
 
     from ..jobs import scheduler
 
+    if context.project.store:
+        return scheduler.serve(context.project, election.Member.here())
     if (pid := service.pid(context.project)) and scheduler.__name__ in psutil.Process(pid).cmdline():
         service.stop(context.project)
     with service.claim(context.project) as lock:
         if lock is None:
             raise PoolformError(f"A scheduler is running already (pid {service.pid(context.project)}). Stop it first.")
         os.write(lock, str(os.getpid()).encode())
-    scheduler.serve(context.project)
+    return scheduler.serve(context.project)

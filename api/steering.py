@@ -6,7 +6,6 @@ from ..jobs import listing, queue, service
 from ..jobs.lifecycle import UNFINISHED
 from ..jobs.queue import Selection
 from ..model.errors import PoolformError
-from ..worker.files import Blobs
 from .context import Context
 from .reading import store_with_jobs
 
@@ -56,7 +55,9 @@ def retry(context: Context, ids: list[int], name: str | None, only_failed: bool)
     found = queue.retryable(store, selection, only_failed)
     manifests = {name: job.id for job in found for task in job.tasks for name in task["files"].values()}
     for manifest, id in manifests.items():
-        if Blobs(context.project.uploads).missing([manifest]):
+        from ..stacks.uploads import uploads
+
+        if not uploads(context.project).is_whole(manifest):
             raise PoolformError(f"The files of job {id} have been pruned. Submit it anew with poolform run.")
     if new := queue.retry(store, [job.id for job in found], context.user):
         service.wake(context.project)

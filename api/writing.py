@@ -17,18 +17,24 @@ from ..jobs.store import stack_row
 from ..jobs.tasks import is_own_pool
 from ..model.errors import PoolformError
 from ..model.faults import CloudError
+from ..model.project import private_folder
 from ..stacks import readiness
 from ..stacks.backend import Backend, Superseded
 from ..stacks.intent import Desire
+from ..stacks.locks import whoami
 from ..stacks.rollout import awaits_change
 from ..stacks.state import State, parse_state
 from ..stacks.survey import Infras
-from ..stacks.updates import Writer, read_state, update, whoami
+from ..stacks.updates import read_state, update
 from ..stacks.uploads import snapshot
 from . import planning
-from .context import Context
+from .context import Context, News
 
 _REMINDER_SECONDS = 30
+
+
+class Overtaken(PoolformError):
+    """Another user changed the stack after this change was planned."""
 
 
 def own_state(context: Context) -> State:
@@ -57,12 +63,12 @@ async def write(
     context: Context, state: State, purpose: str, change: Callable[[Desire], Desire], repairs: Collection[str] = ()
 ) -> tuple[int, dict[str, CloudError]]:
     """Returns the count to await, and what failed. Healing and scaling may come between, but no other user may."""
-    project, writer, seen = context.project, Writer(purpose, on_wait=context.say), state.intent.applied
+    project, writer, seen = context.project, context.writer(purpose), state.intent.applied
     errors: dict[str, CloudError] = {}
     held: set[str] = set()
     while True:
         if state.intent.applied != seen:
-            raise PoolformError(
+            raise Overtaken(
                 f"{state.intent.applied_by} took the lock and changed {project} after this {purpose} was planned. "
                 "Nothing was changed: look at a new plan."
             )
@@ -76,16 +82,19 @@ async def write(
             if desire.intent == state.intent and not state.unsettled() and not state.interrupted:
                 generation = state.intent.generation
                 break
-            held |= {name for name, worker in desire.intent.workers.items() if awaits_change(desire.intent, worker)}
+            held |= _awaiting_change(desire)
             roster.hold(context.store, held, only_if_idle=False)
             for key in sorted(state.unsettled(desire.intent)):
                 coming = key in desire.intent.workers or key.removeprefix("volume.") in desire.intent.volumes
-                context.say(f"{key.replace('volume.', 'volume ')}: {'PROVISIONING' if coming else 'deleting'}")
+                context.say(News(key, "PROVISIONING" if coming else "deleting"))
             errors = await update(project, state, desire, writer)
             generation = state.intent.generation + (desire.intent != state.intent)
             break
         except Superseded:
             state = await read_state(project)
+            if state.intent.applied != seen:
+                with context.store.write() as connection:
+                    roster.release(connection, held - _awaiting_change(state.desire))
         except PoolformError:
             with context.store.write() as connection:
                 roster.release(connection, held)
@@ -94,6 +103,10 @@ async def write(
     if errors and (await read_state(project)).intent.generation < generation:
         raise PoolformError(describe_errors(errors))
     return asked, errors
+
+
+def _awaiting_change(desire: Desire) -> set[str]:
+    return {name for name, worker in desire.intent.workers.items() if awaits_change(desire.intent, worker)}
 
 
 def announce(
@@ -111,16 +124,8 @@ def describe_errors(errors: dict[str, CloudError]) -> str:
     return "\n".join(f"{key}: {error}" if key else str(error) for key, error in sorted(errors.items()))
 
 
-async def write_and_await(
-    context: Context,
-    state: State,
-    purpose: str,
-    change: Callable[[Desire], Desire],
-    wait: bool,
-    only: str | None,
-    repairs: Collection[str] = (),
-) -> None:
-    asked, _ = await write(context, state, purpose, change, repairs)
+async def follow(context: Context, asked: int, wait: bool, only: str | None) -> None:
+    """Until a write has been taken up, or with `wait` until the workers of all pools, or of one, are as it says."""
     waiter = _Waiter(context, asked, only)
     try:
         await waiter.wait(until_ready=wait)
@@ -135,14 +140,14 @@ class _Waiter:
 
     def __init__(self, context: Context, asked: int, only: str | None) -> None:
         self._context, self._asked, self._only = context, asked, only
-        self._told: dict[str, str] = {}
+        self._told: dict[str, News] = {}
         self._told_at = time.monotonic()
         self._tending: asyncio.Task[None] | None = None
         self._following = False
 
     async def wait(self, until_ready: bool) -> None:
         project = self._context.project
-        with (project.folder / "tending.lock").open("a+") as lock:
+        with (private_folder(project.folder) / "tending.lock").open("a+") as lock:
             try:
                 while not self._is_done(until_ready):
                     # Only a scheduler learns that a job has ended, and only it outlasts this command.
@@ -203,16 +208,16 @@ class _Waiter:
         return all(worker["pool"] in pools for worker in workers.values()) and stack.settled
 
     def _tell(self, workers: dict[str, dict[str, Any]], running: dict[str, list[int]]) -> None:
-        now: dict[str, str] = {}
+        now: dict[str, News] = {}
         for name, row in workers.items():
             jobs = ", ".join(map(str, running.get(name, ()))) if row["closed"] else ""
             detail = f"waiting for job {jobs}" if jobs else str(row["reason"] or "").partition("\n")[0]
-            now[name] = row["status"] + f" ({detail})" * bool(detail and row["status"] != "FAILED")
+            now[name] = News(name, row["status"], detail if row["status"] != "FAILED" else "")
         remind = time.monotonic() > self._told_at + _REMINDER_SECONDS
         for name in sorted(now.keys() | self._told.keys(), key=lambda name: (len(name), name)):
-            text, before = now.get(name, "deleted"), self._told.get(name, "PROVISIONING")
-            if text != before or (remind and text not in ("READY", "STOPPED")):
-                self._context.say(f"{name}: {text}")
+            news, before = now.get(name, News(name, "deleted")), self._told.get(name, News(name, "PROVISIONING"))
+            if news != before or (remind and news.status not in ("READY", "STOPPED")):
+                self._context.say(news)
                 self._told_at = time.monotonic()
         self._told = now
 

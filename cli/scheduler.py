@@ -2,7 +2,7 @@
 
 import typer
 
-from .common import File, Json, StackName, open_context, print_json
+from .common import File, Json, StackName, open_context, print_json, printable
 
 app = typer.Typer(help="The process that runs the queue. It starts by itself when needed.", no_args_is_help=True)
 
@@ -23,8 +23,13 @@ def status(as_json: Json = False, file: File = None, stack: StackName = None) ->
     found = scheduling.status(open_context(file, stack))
     if as_json:
         print_json(found)
+    elif not found["running"]:
+        print("Not running.")
     else:
-        print(f"Running, with pid {found['pid']}. Its log is {found['log']}" if found["running"] else "Not running.")
+        log = f" Its log is {found['log']}" if found["log"] else ""
+        print(printable(f"Running, with pid {found['pid']} on {found['host']}.{log}"))
+        for standby in found.get("standbys", ()):
+            print(printable(f"Standing by: pid {standby['pid']} on {standby['host']}."))
 
 
 @app.command()

@@ -3,11 +3,13 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from ..model.project import Project
 from ..model.quantities import GIB
+from ..stacks.bucket import shared_files
+from .shared_logs import SharedLog
 
 KEEP_SECONDS = 30 * 86400
 KEEP_BYTES = 20 * GIB
@@ -22,14 +24,25 @@ def path(project: Project, job: int, attempt: int, rank: int) -> Path:
     return folder(project, job) / f"{attempt}.{rank}.log"
 
 
+def shared(project: Project, job: int, attempt: int, rank: int) -> SharedLog | None:
+    return SharedLog(bucket, f"logs/{job}/{attempt}.{rank}") if (bucket := shared_files(project)) else None
+
+
+def source(project: Project, job: int, attempt: int, rank: int) -> Path | SharedLog:
+    """Where commands read it."""
+    return shared(project, job, attempt, rank) or path(project, job, attempt, rank)
+
+
 def last_output(project: Project, job: int) -> float | None:
+    if bucket := shared_files(project):
+        return max((written for _, written in bucket.list(f"logs/{job}").values()), default=None)
     return max((log.stat().st_mtime for log in folder(project, job).glob("*.*.log")), default=None)
 
 
 class Reader:
     """Reads a growing log from where it last stopped. With a prefix it gives whole lines, each marked."""
 
-    def __init__(self, log: Path, prefix: bytes = b"") -> None:
+    def __init__(self, log: Path | SharedLog, prefix: bytes = b"") -> None:
         self._log, self._prefix = log, prefix
         self._offset = 0
         self._partial = b""
@@ -70,7 +83,7 @@ class Reader:
         return b"".join(self._prefix + line + b"\n" for line in lines)
 
 
-def readers(logs: list[Path]) -> list[Reader]:
+def readers(logs: Sequence[Path | SharedLog]) -> list[Reader]:
     """For the ranks of one attempt."""
     return [Reader(log, f"(rank {rank}) ".encode() if len(logs) > 1 else b"") for rank, log in enumerate(logs)]
 

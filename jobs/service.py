@@ -15,6 +15,7 @@ from pathlib import Path
 from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
 from ..worker.layout import is_held
+from . import election
 
 PROJECT_VARIABLE = "POOLFORM_SCHEDULER_PROJECT"
 _MOST_LOG_BYTES = 10 * 1024**2
@@ -34,6 +35,13 @@ def log_file(project: Project) -> Path:
 
 
 def pid(project: Project) -> int | None:
+    """With a shared store, it may be a process of another machine."""
+    if project.store:
+        return member.pid if (member := election.foremost(project)) else None
+    return local_pid(project)
+
+
+def local_pid(project: Project) -> int | None:
     while is_held(_lock(project)):
         if written := _lock(project).read_text():
             return int(written)
@@ -57,6 +65,9 @@ def claim(project: Project) -> Generator[int | None]:
 
 def ring(project: Project) -> bool:
     """False if no scheduler is listening."""
+    if project.store:
+        election.tell(project)
+        return election.foremost(project) is not None
     try:
         pipe = os.open(doorbell(project), os.O_WRONLY | os.O_NONBLOCK)
     except OSError:
@@ -103,16 +114,30 @@ def has_died(project: Project) -> bool:
     return _lock(project).exists() and not pid(project) and not (project.folder / "scheduler.stopped").exists()
 
 
+def _stop_all(project: Project) -> bool:
+    if not election.foremost(project):
+        return False
+    deadline = time.monotonic() + 60
+    while left := election.foremost(project):
+        if time.monotonic() > deadline:
+            raise PoolformError(f"The scheduler (pid {left.pid} on {left.host}) does not stop.")
+        election.tell(project, "stop")
+        time.sleep(0.1)
+    (private_folder(project.folder) / "scheduler.stopped").touch()
+    return True
+
+
 def stop(project: Project) -> bool:
     """Returns when it has stopped, and whether it was running. Jobs run on without it."""
-    if not (running := pid(project)):
-        return False
+    was_shared = bool(project.store) and _stop_all(project)
+    if not (running := local_pid(project)):
+        return was_shared
     for number, patience in ((signal.SIGTERM, 10), (signal.SIGKILL, 10)):
         with contextlib.suppress(ProcessLookupError):
             os.kill(running, number)
         deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
-            if pid(project) != running:
+            if local_pid(project) != running:
                 (project.folder / "scheduler.stopped").touch()
                 return True
             time.sleep(0.02)

@@ -15,6 +15,7 @@ from ..infras.base import Unreachable
 from ..model.blueprint import Shape
 from ..model.errors import PoolformError
 from ..model.project import Project, private_folder
+from ..stacks.bucket import BucketError, shared_files
 from ..stacks.connection import Connection
 from ..stacks.uploads import uploads
 from ..worker import gang
@@ -26,6 +27,8 @@ from .dispatcher import Berth, Dispatcher, Ended, Live, Running
 from .tasks import capacity_of
 
 log = logging.getLogger(__name__)
+
+_SHARE_SECONDS = 1
 
 # Takes news for the dispatcher's next tick, or None just to ask for one.
 Post = Callable[[Running | Ended | None], None]
@@ -145,9 +148,26 @@ class Session:
         except OSError as error:
             # A full disk must not keep a job's result from being recorded.
             log.error("the log of job %s cannot be kept: %s", attempt.job, error)
+        await self._share_logs(attempt, sizes)
         self._copied[attempt.id] = sizes
         self._copying.remove(attempt.id)
         self.sync()
+
+    async def _share_logs(self, attempt: Live, sizes: list[int]) -> None:
+        """Until the bucket has the whole log, the attempt's end is not recorded and its worker keeps the log."""
+        if not shared_files(self._project):
+            return
+        while attempt.id in self._dispatcher.on(self.name):
+            # A job that prints all the time would cost a request for each line.
+            report = (self._dialogue.reports or {}).get(attempt.id)
+            if attempt.id in self._copied and report and not report["outcome"]:
+                await asyncio.sleep(_SHARE_SECONDS)
+            try:
+                await asyncio.to_thread(_share, self._project, attempt, self._copied.get(attempt.id), sizes)
+                return
+            except BucketError as error:
+                log.error("the log of job %s is not shared yet: %s", attempt.job, error)
+                await asyncio.sleep(5)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -163,6 +183,14 @@ class Session:
             self._connection.close()
 
 
+def _share(project: Project, attempt: Live, before: list[int] | None, sizes: list[int] | None) -> None:
+    for rank in range(attempt.ranks):
+        which, shared = (project, attempt.job, attempt.number, rank), before[rank] if before else 0
+        if (target := logs.shared(*which)) and (sizes is None or sizes[rank] > shared):
+            with contextlib.suppress(FileNotFoundError):
+                target.extend(logs.path(*which), shared)
+
+
 def salvage(project: Project, attempt: Live, roots: list[Path | None], cause: str) -> Ended:
     """The end of an attempt whose worker is down. Where the nodes' folders can be read, it may have ended before."""
     folders = [
@@ -176,6 +204,8 @@ def salvage(project: Project, attempt: Live, roots: list[Path | None], cause: st
                 with copy.open("ab") as file:
                     source.seek(file.tell())
                     shutil.copyfileobj(source, file)
+        with contextlib.suppress(BucketError):
+            _share(project, attempt, None, None)
         report = gang.report(attempt.id, [folder.state() for folder in folders], time.time())
         if report["outcome"] and report["outcome"] not in ("lost", "cancelled"):
             return Ended(attempt.id, report["outcome"], report["code"], report["detail"], report["ended_ago"])

@@ -1,9 +1,11 @@
 """The job store: opening it, migrating it, and its transactions. Writers take turns, so each sees all before it."""
 
 import contextlib
+import functools
 import time
 import uuid
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,40 +13,70 @@ from sqlalchemy import URL, Connection, Engine, create_engine, event, exc, inser
 
 from ..model.errors import PoolformError
 from ..model.project import Project, private_folder
+from ..stacks import postgres
+from ..stacks.postgres import StoreError
 from . import schema
 
 T = TypeVar("T")
 # A row, read by its column names. SQLAlchemy types a row by its length, which varies with the query.
 AnyRow = Any
+_REFUSALS = ("42501", "42P01")
 
 
-class StoreError(PoolformError):
-    """The store cannot be used at the moment. Nothing of the transaction was written."""
+__all__ = ["AnyRow", "Store", "StoreError", "batches", "stack_row"]
+
+
+@dataclass(frozen=True)
+class _Beginnings:
+    """The statements that begin each kind of transaction."""
+
+    read: str
+    write: str
+    migrate: str
 
 
 class Store:
-    def __init__(self, engine: Engine, name: str) -> None:
-        self._engine, self._name = engine, name
-        with self.read() as connection:
-            version = _version(connection)
-        if version != schema.VERSION:
-            with self.write() as connection:
-                self._migrate(connection)
+    def __init__(self, engine: Engine, name: str, beginnings: _Beginnings) -> None:
+        self._engine, self._name, self._beginnings = engine, name, beginnings
 
     @classmethod
     def open(cls, project: Project) -> "Store":
-        path = private_folder(project.folder) / "jobs.db"
-        engine = create_engine(URL.create("sqlite", database=str(path)), connect_args={"timeout": 60})
-        event.listen(engine, "connect", _prepare_sqlite)
-        return cls(engine, str(path))
+        """Made if there is none."""
+        store = _postgres(project) if project.store else _sqlite(project)
+        if store._version != schema.VERSION:
+            with store._transaction(store._beginnings.migrate) as connection:
+                store._migrate(connection)
+            store._version = schema.VERSION
+        return store
+
+    @staticmethod
+    def exists_in_postgres(project: Project) -> bool:
+        store = _postgres(project)
+        if store._version is None:
+            # Someone else may make it at any moment.
+            del store._version
+            return False
+        return True
+
+    @functools.cached_property
+    def _version(self) -> str | None:
+        with self.read() as connection:
+            return _version(connection)
 
     def read(self) -> contextlib.AbstractContextManager[Connection]:
         """One consistent view."""
-        return self._transaction("BEGIN")
+        return self._transaction(self._beginnings.read)
 
     def write(self) -> contextlib.AbstractContextManager[Connection]:
         """Committed to disk when the block ends."""
-        return self._transaction("BEGIN IMMEDIATE")
+        return self._transaction(self._beginnings.write)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def driver_connection(project: Project) -> Generator[Any]:
+        """To Postgres, outside any transaction. The store need not exist."""
+        with _postgres(project)._engine.connect() as connection:
+            yield connection.connection.driver_connection
 
     @contextlib.contextmanager
     def _transaction(self, begin: str) -> Generator[Connection]:
@@ -53,9 +85,12 @@ class Store:
                 connection.exec_driver_sql(begin)
                 yield connection
         except exc.DatabaseError as error:
-            if isinstance(error, exc.IntegrityError | exc.ProgrammingError):
+            # Postgres reports a missing right or table as a mistake in the program.
+            is_ours = isinstance(error, exc.ProgrammingError) and getattr(error.orig, "sqlstate", "") not in _REFUSALS
+            if is_ours or isinstance(error, exc.IntegrityError):
                 raise
-            raise StoreError(f"The job store {self._name} cannot be used: {error.orig}.") from error
+            cause = str(error.orig).partition("\n")[0]
+            raise StoreError(f"The job store {self._name} cannot be used: {cause}.") from error
 
     def _migrate(self, connection: Connection) -> None:
         from alembic import command
@@ -76,6 +111,42 @@ class Store:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def _sqlite(project: Project) -> Store:
+    path = private_folder(project.folder) / "jobs.db"
+    engine = create_engine(URL.create("sqlite", database=str(path)), connect_args={"timeout": 60})
+    event.listen(engine, "connect", _prepare_sqlite)
+    return Store(engine, str(path), _Beginnings("BEGIN", "BEGIN IMMEDIATE", "BEGIN IMMEDIATE"))
+
+
+@functools.cache
+def _postgres(project: Project) -> Store:
+    """One for each process, since connecting is slow."""
+    name, own = postgres.describe(project), postgres.schema_name(project)
+    from psycopg.types.string import StrDumperUnknown
+
+    class Text(StrDumperUnknown):
+        def dump(self, obj: str) -> bytes:
+            """Postgres holds no NUL, and a failed set-up may print one."""
+            return obj.replace("\0", "\ufffd").encode(errors="replace")
+
+    def connect() -> Any:
+        connection = postgres.connect(project)
+        connection.adapters.register_dumper(str, Text)
+        with postgres.explained(project):
+            # A laptop that falls asleep during its turn must not keep everyone else waiting.
+            connection.execute(f"SET search_path = {own}; SET idle_in_transaction_session_timeout = '30s'".encode())
+        return connection
+
+    engine = create_engine("postgresql+psycopg://", creator=connect, pool_pre_ping=True, max_overflow=-1)
+    turn = f"SELECT pg_advisory_xact_lock({postgres.lock_key(project, 'migration')})"
+    beginnings = _Beginnings(
+        read="BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
+        write="BEGIN ISOLATION LEVEL READ COMMITTED; SELECT FROM stack FOR UPDATE",
+        migrate=f"BEGIN ISOLATION LEVEL READ COMMITTED; {turn}; CREATE SCHEMA IF NOT EXISTS {own}",
+    )
+    return Store(engine, name, beginnings)
 
 
 _STACK = select(schema.stack)

@@ -3,6 +3,7 @@
 Commands that only read jobs need no more of the spec than this, so they work while it is being edited.
 """
 
+import getpass
 import os
 import re
 from collections.abc import Mapping
@@ -17,6 +18,9 @@ from .errors import InvalidFile, PoolformError, Problem
 SPEC_NAMES = ("poolform.yaml", "poolform.yml")
 NAME_RULE = 'up to 63 letters, digits, "-" or "_", starting with a letter or digit'
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}"
+BUCKET_SCHEMES = ("s3://", "gs://", "file://")
+# The keys of a spec that say where a stack is, besides its name.
+LOCATION_KEYS = ("backend", "store", "bucket", "secrets_provider")
 # The pool that is made for one task of one job.
 OWN_POOL_PATTERN = r"job-\d+(t\d+)?"
 
@@ -27,6 +31,10 @@ def home() -> Path:
 
 def cache() -> Path:
     return Path(os.environ.get("POOLFORM_CACHE") or platformdirs.user_cache_dir("poolform")).expanduser().absolute()
+
+
+def username() -> str:
+    return os.environ.get("POOLFORM_USER") or getpass.getuser()
 
 
 def private_folder(path: Path) -> Path:
@@ -45,6 +53,8 @@ class Project:
     stack: str
     backend: str | None = field(default=None, repr=False)
     store: str | None = field(default=None, repr=False)
+    bucket: str | None = field(default=None, repr=False)
+    secrets_provider: str | None = field(default=None, repr=False)
 
     @property
     def folder(self) -> Path:
@@ -93,7 +103,7 @@ def spec_document(path: Path, stack: str) -> Document:
 def read_project(document: Document, stack: str, environ: Mapping[str, str]) -> Project:
     """Reads the keys that say where the stack is. Problems are noted on the document."""
     found: dict[str, str | None] = {}
-    for key in ("name", "backend", "store"):
+    for key in ("name", *LOCATION_KEYS):
         value = interpolate(document, document.value.get(key), (key,), environ)
         if not isinstance(value, str | None):
             document.report((key,), "expected text.")
@@ -103,13 +113,16 @@ def read_project(document: Document, stack: str, environ: Mapping[str, str]) -> 
         document.report((), 'the project has no name. Add a line such as "name: research".')
     elif "${" not in name and not re.fullmatch(NAME_PATTERN, name):
         document.report(("name",), f'"{name}" cannot name a project. Use {NAME_RULE}.')
-    return Project(name, stack, found["backend"], found["store"])
+    if (bucket := found["bucket"]) and "${" not in bucket and not bucket.startswith(BUCKET_SCHEMES):
+        document.report(("bucket",), f"expected a URL that starts with one of: {', '.join(BUCKET_SCHEMES)}")
+    return Project(name, stack, *(found[key] for key in LOCATION_KEYS))
 
 
 def load_project(path: Path, stack: str) -> Project:
     """Raises InvalidFile only if it cannot tell which stack is meant."""
     document = spec_document(path, stack)
-    elsewhere = [p for p in document.problems if not re.search(r'"(name|backend|store)"|^stacks', p.message)]
+    ours = f'"(name|{"|".join(LOCATION_KEYS)})"|^stacks'
+    elsewhere = [problem for problem in document.problems if not re.search(ours, problem.message)]
     project = read_project(document, stack, os.environ)
     if len(document.problems) > len(elsewhere):
         document.raise_problems()

@@ -49,14 +49,26 @@ class Backend:
             **self.location,
         }
 
+    @property
+    def _new_key(self) -> str | None:
+        """The KMS key of a stack that has no key yet. Local files, and so a rehearsal, have their own passphrase."""
+        return None if "PULUMI_CONFIG_PASSPHRASE_FILE" in self.location else self.project.secrets_provider
+
     @contextlib.contextmanager
     def workspace(self, secrets_provider: Mapping[str, Any] | None = None) -> Generator[Path]:
         """A folder for one run of the engine, so that runs share nothing but the backend."""
         with tempfile.TemporaryDirectory(prefix="poolform-") as name:
             folder = Path(name)
             (folder / "Pulumi.yaml").write_text(json.dumps({"name": self.project.name, "runtime": "python"}))
-            if salt := (secrets_provider or {}).get("state", {}).get("salt"):
-                (folder / f"Pulumi.{self.project.stack}.yaml").write_text(json.dumps({"encryptionsalt": salt}))
+            state = (secrets_provider or {}).get("state") or {}
+            # Without these the engine would make a new key in each new folder.
+            settings = {
+                "encryptionsalt": state.get("salt"),
+                "encryptedkey": state.get("encryptedkey"),
+                "secretsprovider": state.get("url") if "encryptedkey" in state else None if state else self._new_key,
+            }
+            if settings := {key: value for key, value in settings.items() if value}:
+                (folder / f"Pulumi.{self.project.stack}.yaml").write_text(json.dumps(settings))
             yield folder
 
     def _run(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
@@ -82,7 +94,8 @@ class Backend:
         """Makes the stack, and for local state its folder and passphrase, unless they exist."""
         if self.location == _files(home() / "state"):
             _make_files(private_folder(home() / "state"))
-        self._change("stack", "init", "--no-select", harmless="already exists")
+        key = [f"--secrets-provider={self._new_key}"] if self._new_key else []
+        self._change("stack", "init", "--no-select", *key, harmless="already exists")
 
     @contextlib.contextmanager
     def rehearsal(self) -> Generator["Backend"]:

@@ -10,8 +10,9 @@ from typing import Any
 from ..infras.base import Link, Unreachable
 from ..model.errors import PoolformError
 from ..worker.agent import Request
-from ..worker.files import Blobs
 from ..worker.wire import Channel
+from .bucket import BucketError
+from .uploads import AT_ONCE, Uploads
 
 _LOG_PIECE = 1024**2
 _PATIENCE = 60
@@ -76,15 +77,19 @@ class Connection:
             raise Unreachable(message["error"])
         return message["result"]
 
-    async def launch(self, method: str, request: Request, blobs: Blobs) -> None:
+    async def launch(self, method: str, request: Request, blobs: Uploads) -> None:
         """Calls `start` or `set_up`, after sending whichever of the request's files the worker lacks."""
         while missing := await self.call(method, request, patience=_PATIENCE_WITH_FILES):
-            for name in missing:
+            for start in range(0, len(missing), AT_ONCE):
+                names = missing[start : start + AT_ONCE]
                 try:
-                    data = blobs.get(name)
-                except FileNotFoundError:
-                    raise PoolformError("its uploaded files are no longer on this machine") from None
-                await self.call("put", name, data, patience=_PATIENCE_WITH_FILES)
+                    contents = await asyncio.gather(*(asyncio.to_thread(blobs.fetch, name) for name in names))
+                except BucketError as error:
+                    raise Unreachable(str(error)) from None
+                for name, data in zip(names, contents, strict=True):
+                    if data is None:
+                        raise PoolformError("its uploaded files are no longer there")
+                    await self.call("put", name, data, patience=_PATIENCE_WITH_FILES)
 
     async def copy_log(self, attempt: str, node: int, size: int, copy: Path) -> None:
         """Extends our copy of a log to `size` bytes."""

@@ -25,6 +25,7 @@ from .state import INTENT, parse_state
 from .survey import sweep
 
 _LOCK = re.compile(r"created by (?P<user>\S*)@(?P<host>\S+) \(pid (?P<pid>\d+)\) at (?P<time>\S+)")
+_LOCK_ID = re.compile(r"([0-9a-f-]{36})\.json")
 _ORPHAN_PATIENCE = 600
 
 
@@ -79,7 +80,7 @@ def _update(order: dict[str, Any]) -> dict[str, Any]:
         foreign = [lock for lock in locks if lock["host"] != socket.gethostname()]
         if not locks or foreign or not all(_is_orphan(process) for process in living if process):
             holders = [f"{lock['user']} on {lock['host']} (pid {lock['pid']}, since {lock['time']})" for lock in locks]
-            return {"locked": " and ".join(holders) or "another update"}
+            return {"locked": " and ".join(holders) or "another update", "ids": _LOCK_ID.findall(result["locked"])}
         if orphans := [process for process in living if process]:
             deadline = time.monotonic() + _ORPHAN_PATIENCE
             while any(map(_local_engine, locks)) and time.monotonic() < deadline:

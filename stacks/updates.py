@@ -3,83 +3,25 @@
 import asyncio
 import contextlib
 import dataclasses
-import fcntl
-import getpass
 import json
-import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import AsyncGenerator, Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 from typing import IO, Any
 
-import psutil
-
-from ..model.errors import PoolformError
 from ..model.faults import CloudError
-from ..model.project import Project, private_folder
+from ..model.project import Project
 from .backend import Backend, Superseded
 from .intent import Desire
+from .locks import Wait, Writer, stack_lock, unlock_advice
+from .locks import stack_lock as machine_lock  # noqa: F401
 from .state import State, parse_state
-
-
-class Locked(PoolformError):
-    pass
-
-
-@dataclass(frozen=True)
-class Writer:
-    # What others are told: "apply". A user's command is not waited for, but poolform's own work is.
-    purpose: str
-    by_user: bool = True
-    # Seconds to wait for another user's lock.
-    patience: float = 0
-    on_wait: Callable[[str], None] = lambda _: None
-
-
-def whoami() -> str:
-    return f"{getpass.getuser()} on {socket.gethostname()}"
 
 
 async def read_state(project: Project) -> State:
     return parse_state(await asyncio.to_thread(Backend.of(project).export))
-
-
-@contextlib.asynccontextmanager
-async def machine_lock(project: Project, writer: Writer) -> AsyncGenerator[IO[str]]:
-    """Orders the updates from this machine. Unlike the engine's lock, it says why it is held, and cannot go stale."""
-    deadline, told = time.monotonic() + writer.patience, False
-    with (private_folder(project.folder) / "update.lock").open("a+") as lock:
-        while True:
-            with contextlib.suppress(BlockingIOError):
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            await asyncio.sleep(0.1)
-            lock.seek(0)
-            if holder := json.loads(lock.read() or "null"):
-                who = f"{holder['who']} ({holder['purpose']}, pid {holder['pid']}, since {holder['since']})"
-                if holder["by_user"] and _lives(holder["pid"]) and time.monotonic() >= deadline:
-                    raise Locked(f"The lock of {project} is held by {who}. Try again when that has finished.")
-                if not told:
-                    writer.on_wait(f"Waiting for the lock, which is held by {who}.")
-                    told = True
-        since = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        lock.truncate(0)
-        holder = {"who": whoami(), "purpose": writer.purpose, "by_user": writer.by_user, "pid": os.getpid()}
-        lock.write(json.dumps(holder | {"since": since}))
-        lock.flush()
-        yield lock
-
-
-def _lives(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 async def update(
@@ -102,18 +44,13 @@ async def update(
         "keys": None if keys is None else sorted(keys),
         "refresh": refresh,
     }
-    deadline = time.monotonic() + writer.patience
+    wait = Wait(project, writer)
     while True:
-        async with machine_lock(project, writer) as lock:
-            result = await _run_process(order, lock, writer)
+        async with stack_lock(project, writer) as descriptors:
+            result = await _run_process(order, descriptors, writer)
         if "locked" not in result:
             break
-        if time.monotonic() >= deadline:
-            raise Locked(
-                f"The lock of {project} is held by {result['locked']}. "
-                'Try again when that has finished, or run "poolform unlock" if it is dead.'
-            )
-        writer.on_wait(f"Waiting for the lock, which is held by {result['locked']}.")
+        wait.behind(result["locked"], by_user=True, advice=unlock_advice(result.get("ids", [])))
         await asyncio.sleep(2)
     if "superseded" in result:
         raise Superseded
@@ -122,14 +59,14 @@ async def update(
     return {key: CloudError.untagged(text) for key, text in errors.items() if key or len(errors) == 1}
 
 
-async def _run_process(order: dict[str, Any], lock: IO[str], writer: Writer) -> dict[str, Any]:
+async def _run_process(order: dict[str, Any], descriptors: list[int], writer: Writer) -> dict[str, Any]:
     with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", f"{__package__}.update_process"],
             stdin=subprocess.PIPE,
             stdout=answer,
             stderr=log,
-            pass_fds=[lock.fileno()],
+            pass_fds=descriptors,
             start_new_session=True,
         )
         assert process.stdin

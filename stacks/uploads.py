@@ -1,11 +1,13 @@
 """Snapshots of the user's files, as the blobs that `worker.files` unpacks."""
 
+import contextlib
 import hashlib
 import json
 import os
 import stat
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -15,9 +17,12 @@ from ..model.project import Project, cache, home, private_folder
 from ..model.quantities import GIB, approximate_size
 from ..worker.files import Blobs, Manifest
 from ..worker.layout import read_json, write_json
+from .bucket import shared_files
 
 MAX_BYTES = 2 * GIB
 MAX_FILES = 100_000
+# Transfers to or from a bucket.
+AT_ONCE = 16
 _CHUNK_BYTES = 4 * 1024**2
 # If a folder has one of these, it alone says what is left out. Otherwise git's rules do.
 _OWN_IGNORE_FILES = (".poolformignore", ".skyignore")
@@ -25,8 +30,42 @@ _OWN_IGNORE_FILES = (".poolformignore", ".skyignore")
 _Rules = list[tuple[Path, GitIgnoreSpec]]
 
 
-def uploads(project: Project) -> Blobs:
-    return Blobs(project.uploads)
+class Uploads(Blobs):
+    """This machine's blobs, in front of the team's if there is a bucket."""
+
+    def __init__(self, project: Project) -> None:
+        super().__init__(project.uploads)
+        self._project = project
+
+    def fetch(self, name: str) -> bytes | None:
+        with contextlib.suppress(FileNotFoundError):
+            return self.get(name)
+        data = bucket.get(f"uploads/{name}") if (bucket := shared_files(self._project)) else None
+        if data is not None:
+            private_folder(self.folder)
+            self.put(name, data)
+        return data
+
+    def is_whole(self, manifest: str) -> bool:
+        bucket = shared_files(self._project)
+        return bucket.has(f"uploads/{manifest}") if bucket else not self.missing([manifest])
+
+    def share(self, manifest: str) -> None:
+        """The manifest goes last, so that one which is there has all its chunks."""
+        if not (bucket := shared_files(self._project)) or self.is_whole(manifest):
+            return
+
+        def send(name: str) -> None:
+            if not bucket.has(f"uploads/{name}"):
+                bucket.put(f"uploads/{name}", self.get(name))
+
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            list(pool.map(send, self.needed_by([manifest]) - {manifest}))
+        send(manifest)
+
+
+def uploads(project: Project) -> Uploads:
+    return Uploads(project)
 
 
 def snapshot(project: Project, source: Path, keep: bool) -> str:
@@ -68,7 +107,10 @@ def snapshot(project: Project, source: Path, keep: bool) -> str:
         raise PoolformError(f"{error.filename or source} cannot be uploaded: {error.strerror}.") from error
     if keep:
         write_json(private_folder(memo_path.parent) / memo_path.name, seen)
-    return store(json.dumps(manifest, sort_keys=True).encode())
+    name = store(json.dumps(manifest, sort_keys=True).encode())
+    if keep:
+        blobs.share(name)
+    return name
 
 
 def _within_limits(source: Path) -> list[tuple[Path, os.stat_result]]:

@@ -1,0 +1,140 @@
+"""`scheduler: {pool: NAME}`: what a plan says of that pool's schedulers, and how `apply` puts them there."""
+
+import asyncio
+import dataclasses
+import json
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..infras.base import Link, Up
+from ..infras.remote.shell import assignments, checked
+from ..jobs import election
+from ..jobs.election import Member
+from ..model.errors import PoolformError
+from ..model.project import Project, cache, home
+from ..model.spec import Spec
+from ..stacks.intent import Intent
+from ..stacks.plan import Change, Plan
+from ..stacks.survey import Infras
+from ..stacks.updates import read_state
+from . import release
+from .context import Context
+
+_PATIENCE = 180
+_CREDENTIALS = ("PULUMI_CONFIG_PASSPHRASE", "PULUMI_ACCESS_TOKEN", "PGPASSWORD", "AWS_", "RUNPOD_", "NEBIUS_")
+
+
+@dataclass(frozen=True)
+class Hosting:
+    pool: str | None
+    # The workers that get a scheduler, and whether those that run now must end first.
+    install: tuple[str, ...]
+    evict: bool
+    change: Change
+
+
+def check(spec: Spec) -> None:
+    if not spec.scheduler:
+        return
+    if not (spec.store and spec.backend):
+        raise PoolformError('A scheduler on a worker must reach the jobs and the state. Set "store" and "backend".')
+    pool = spec.pools[spec.scheduler.pool]
+    if pool.stopped or not 0 < pool.workers.min == pool.workers.max:
+        raise PoolformError(
+            f'Pool "{spec.scheduler.pool}" keeps the scheduler. Give it a fixed number of running workers.'
+        )
+
+
+def hosted(project: Project) -> list[Member]:
+    return [member for member in election.members(project, "candidate") if member.release]
+
+
+def decide(pool: str | None, final: Intent, plan: Plan, running: list[Member], digest: str) -> Hosting | None:
+    """A scheduler must not be the one to change its own machine, so then all of them go and come back."""
+    wanted = list(final.members(pool)) if pool else []
+    changing = {change.name for change in plan.changes if change.kind == "worker"}
+    evict = any(member.host in changing or member.host not in wanted for member in running)
+    releases = {member.host: member.release for member in running}
+    reasons: dict[str, str] = {}
+    for worker in wanted:
+        if worker not in releases:
+            reasons[worker] = f"it is not running on {worker}"
+        elif releases[worker] != digest:
+            reasons[worker] = f"{worker} runs another version of poolform"
+        elif evict:
+            reasons[worker] = f"it starts again on {worker}, since its workers change"
+    if not (reasons or evict):
+        return None
+    action = "delete" if not wanted else "update" if running else "create"
+    told = tuple(reasons.values()) or ("it is no longer wanted",)
+    return Hosting(pool, tuple(reasons), evict, Change(action, "support", "scheduler", None, told))
+
+
+def evict(context: Context) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while left := hosted(context.project):
+        if time.monotonic() > deadline:
+            raise PoolformError(f"The scheduler on {left[0].host} does not stop. Nothing was changed.")
+        election.tell(context.project, "stop hosted")
+        time.sleep(0.1)
+
+
+def credentials(environ: Mapping[str, str]) -> dict[str, str]:
+    """What the scheduler gets of this environment. Not what would expire: for that it has its machine's identity."""
+    dropped = {"NEBIUS_IAM_TOKEN", "AWS_PROFILE"}
+    if "AWS_SESSION_TOKEN" in environ:
+        dropped |= {"AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
+    found = {
+        name: value
+        for name, value in environ.items()
+        if name.startswith(_CREDENTIALS) and name not in dropped and not name.endswith("_FILE")
+    }
+    if "PULUMI_CONFIG_PASSPHRASE" not in found and (file := environ.get("PULUMI_CONFIG_PASSPHRASE_FILE")):
+        found["PULUMI_CONFIG_PASSPHRASE"] = Path(file).read_text().strip()
+    return found
+
+
+async def install(context: Context, workers: tuple[str, ...]) -> None:
+    """One at a time, so that the others lead meanwhile."""
+    state = await read_state(context.project)
+    extras = {"postgres", *(use.place.infra for use in state.intent.uses)}
+    async with Infras(state.desire.owner) as infras:
+        for name in workers:
+            context.say(f"Installing the scheduler on {name} ...")
+            worker = state.worker(name)
+            seen = (await infras.observe_all([worker]))[name] if worker else None
+            if not worker or not isinstance(seen, Up):
+                raise PoolformError(f"{name} is not up, so it has no scheduler. Apply again.")
+            link = infras[worker.blueprint.offer.place.infra].link(worker, seen.nodes[0])
+            try:
+                await _install_on(context.project, link, name, extras)
+            finally:
+                await link.close()
+
+
+async def _install_on(project: Project, link: Link, name: str, extras: set[str]) -> None:
+    site, purpose = await link.install(), f"start the scheduler on {name}"
+    folder = f"{site.root}/scheduler"
+    target = f"{folder}/{release.digest()}-{'-'.join(sorted(extras))}"
+    checked(
+        await link.run(assignments(python=site.python, target=target) + release.INSTALL, release.archive(extras)),
+        purpose,
+    )
+    environment = credentials(os.environ)
+    if link.local_root():
+        # The local workers that it makes must outlive its own.
+        environment |= {"POOLFORM_HOME": str(home()), "POOLFORM_CACHE": str(cache())}
+    order = {"project": dataclasses.asdict(project), "environment": environment}
+    order |= {"worker": name, "release": release.digest()}
+    before = hosted(project)
+    start = shlex.join([f"{target}/bin/python", "-P", "-m", "poolform.jobs.hosted", folder])
+    checked(await link.run(start, json.dumps(order).encode()), purpose)
+    deadline = time.monotonic() + _PATIENCE
+    while not any(member.host == name and member not in before for member in hosted(project)):
+        if time.monotonic() > deadline:
+            checked(await link.run(f"tail {shlex.quote(folder)}/log; exit 1"), purpose)
+        await asyncio.sleep(0.2)

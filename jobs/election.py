@@ -1,0 +1,111 @@
+"""Schedulers that share a Postgres store: which of them leads, and how commands reach them.
+
+Candidates are the schedulers that someone runs on purpose. A stand-in is one that a command started because there was
+none: it leads only while there is no candidate.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ..model.project import Project
+from ..stacks import postgres
+from .store import Store
+
+# A leader that has been silent for this long, being frozen or cut off, loses its session and with it the lead.
+_SILENCE_SECONDS = 7
+_BEAT_SECONDS = 0.5
+
+Message = Literal["", "stop", "stop hosted"]
+
+
+@dataclass(frozen=True)
+class Member:
+    pid: int
+    # Of a hosted scheduler, its worker and the digest of its code. Otherwise its machine, and nothing.
+    host: str
+    release: str = ""
+
+    def label(self) -> str:
+        return f"{self.pid}|{self.release}|{self.host}"
+
+    @classmethod
+    def parse(cls, label: str) -> "Member":
+        pid, release, host = label.split("|", 2)
+        return cls(int(pid), host, release)
+
+    @classmethod
+    def here(cls) -> "Member":
+        return cls(os.getpid(), socket.gethostname())
+
+
+@contextlib.contextmanager
+def _session(project: Project) -> Generator[Any]:
+    with postgres.explained(project), Store.driver_connection(project) as connection:
+        yield connection
+
+
+def members(project: Project, role: Literal["leader", "candidate"]) -> list[Member]:
+    with _session(project) as connection:
+        return [Member.parse(label) for label, _ in postgres.holders(connection, project, role)]
+
+
+def foremost(project: Project) -> Member | None:
+    """The leader, or else a candidate, who is about to be."""
+    return next(iter(members(project, "leader") or members(project, "candidate")), None)
+
+
+def tell(project: Project, message: Message = "") -> None:
+    """Without a message, the leader looks at the store."""
+    with _session(project) as connection:
+        connection.execute("SELECT pg_notify(%s, %s)", [postgres.schema_name(project), message])
+
+
+class Seat:
+    """One scheduler's session. Every method may raise StoreError, after which it has neither lead nor candidacy."""
+
+    def __init__(self, project: Project, me: Member, stand_in: bool) -> None:
+        self._project, self._me, self._stand_in = project, me, stand_in
+        self._connection = postgres.connect(project, me.label())
+        # Set when this scheduler is to end for good.
+        self.dismissed = False
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def win(self) -> bool:
+        """Waits for the lead. False if it was dismissed first, or is a stand-in that is not needed."""
+        from psycopg import sql
+
+        project, connection = self._project, self._connection
+        with postgres.explained(project):
+            connection.execute("SELECT set_config('idle_session_timeout', %s, false)", [f"{_SILENCE_SECONDS}s"])
+            connection.execute(sql.SQL("LISTEN {}").format(sql.Identifier(postgres.schema_name(project))))
+            if self._stand_in:
+                return not self._is_outranked() and postgres.try_lock(connection, project, "leader")
+            connection.execute("SELECT pg_advisory_lock_shared(%s)", [postgres.lock_key(project, "candidate")])
+            while not self.dismissed and not postgres.try_lock(connection, project, "leader"):
+                self._listen(lambda: None)
+        return not self.dismissed
+
+    def hold(self, ring: Callable[[], object], over: threading.Event) -> None:
+        """Keeps the lead and passes on each ring, until the term is `over` or it is dismissed."""
+        with postgres.explained(self._project):
+            while not (over.is_set() or self.dismissed):
+                self._listen(ring)
+                if self._stand_in:
+                    self.dismissed |= self._is_outranked()
+                else:
+                    self._connection.execute("")
+
+    def _is_outranked(self) -> bool:
+        return bool(postgres.holders(self._connection, self._project, "candidate"))
+
+    def _listen(self, ring: Callable[[], object]) -> None:
+        for notice in self._connection.notifies(timeout=_BEAT_SECONDS):
+            self.dismissed |= notice.payload == "stop" or (notice.payload == "stop hosted" and bool(self._me.release))
+            ring()
