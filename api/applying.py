@@ -126,7 +126,8 @@ def set_stopped(context: Context, pool: str, stopped: bool) -> None:
 
     def change(desire: "Desire") -> "Desire":
         pools = desire.intent.pools | {pool: desire.intent.pools[pool].model_copy(update={"stopped": stopped})}
-        changed = desire.with_intent(desire.intent.model_copy(update={"pools": pools}))
+        # An earlier apply's --drain-timeout was not meant for this.
+        changed = desire.with_intent(desire.intent.model_copy(update={"pools": pools, "drain_by": None}))
         if not stopped:
             budget.check(cost.estimate(changed), changed.intent.budget)
         return changed
