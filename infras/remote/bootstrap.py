@@ -40,8 +40,9 @@ async def install(run: Run, folder: str = FOLDER, name: str = "node") -> Site:
         state, *facts = checked(await run(settle, code), _PURPOSE).splitlines()
     if state != "ready":
         raise PoolformError(f"Could not {_PURPOSE}: something removed {folder} meanwhile. Try again.")
-    python, root = facts
-    return Site(python=python, root=root)
+    python, root, certificate = facts
+    # Slim images have no certificates, and uv does nothing at all unless it may then use its own.
+    return Site(python=python, root=root, envs={} if certificate else {"UV_SYSTEM_CERTS": "0"})
 
 
 async def examine(run: Run, folder: str) -> None:

@@ -42,7 +42,8 @@ lock() {
     done
 }
 
-# Prints "ready", the Python and the root; or "bare" and what the node is. The input is a tar of the worker's code.
+# Prints "ready", the Python, the root and one of the system's certificates; or "bare" and what the node is.
+# The input is a tar of the worker's code.
 settle() {
     if [ -e "$image/runtimes/$name/complete" ]; then
         runtime=$image/runtimes/$name
@@ -60,7 +61,7 @@ settle() {
         [ -e "$code/complete" ] || add_code
     fi
     cat >/dev/null
-    printf '%s\n' ready "$code/bin/python" "$root"
+    printf '%s\n' ready "$code/bin/python" "$root" "$(ls /etc/ssl/certs/ 2>/dev/null | head -n 1)"
 }
 
 add_code() {

@@ -45,7 +45,12 @@ class SshLink(Link):
         if self._container:
             await self._container.start(self.host.run, self._volumes.values())
         site = await bootstrap.install(self.run, self._folder, self._name)
-        return replace(site, volumes=self._volumes, envs=self._envs, prefer_image_python=self._container is not None)
+        return replace(
+            site,
+            volumes=self._volumes,
+            envs={**site.envs, **self._envs},
+            prefer_image_python=self._container is not None,
+        )
 
     async def run(self, script: str, stdin: bytes = b"") -> Output:
         if self._container:

@@ -80,6 +80,7 @@ def test_a_bare_host_without_internet_is_sent_everything_once(lab):
             assert second.calls.count("receive") == pieces - 5
             assert site.root == "/home/ubuntu/a $folder/nodes/node"
             await inspect(host.run, site)
+            assert site.envs == {"UV_SYSTEM_CERTS": "0"}
             assert machine.path(folder[2:]).stat().st_mode & 0o777 == 0o700
             assert not list(machine.path(folder[2:]).glob("incoming/*"))
 
@@ -119,6 +120,7 @@ def test_a_bare_host_with_internet_downloads_once_for_two_clients(lab, monkeypat
             assert sorted(run.calls) == ["download"] * 2 + ["settle"] * 4
             assert one.python == two.python and one.root != two.root
             await inspect(host.run, one)
+            assert one.envs == {}
 
     threading.Thread(target=server.serve_forever, daemon=True).start()
     with server:
