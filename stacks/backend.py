@@ -1,6 +1,7 @@
 """Where a stack's state is kept, how the engine is pointed at it, and reading it without loading Pulumi's SDK."""
 
 import contextlib
+import hashlib
 import json
 import os
 import secrets
@@ -16,6 +17,8 @@ from ..model.project import Project, cache, home, private_folder
 from .binary import engine
 
 _KEPT_HISTORY = 100
+# The last export of each local stack, with the digest of the file it was made from.
+_exports: dict[Project, tuple[tuple[bytes, ...], str | None]] = {}
 
 
 class Superseded(Exception):
@@ -108,8 +111,18 @@ class Backend:
 
     def export(self) -> str | None:
         """The state with its secrets in clear, or None if the backend says that there is no such stack."""
-        if not self.project.backend and not (home() / "state" / ".pulumi" / "stacks" / self.project.name).exists():
+        if self.project.backend:
+            return self._export()
+        folder = home() / "state" / ".pulumi" / "stacks" / self.project.name
+        if not folder.exists():
             return None
+        # An export takes half a second, and a local state that has not changed needs none.
+        key = tuple(hashlib.sha256(path.read_bytes()).digest() for path in folder.glob(f"{self.project.stack}.json"))
+        if not key or _exports.get(self.project, ((), None))[0] != key:
+            _exports[self.project] = key, self._export()
+        return _exports[self.project][1]
+
+    def _export(self) -> str | None:
         result = self._run("stack", "export", "--show-secrets")
         if result.returncode and "no stack named" not in result.stderr:
             raise self.explain(result.stderr)
