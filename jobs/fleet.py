@@ -327,7 +327,7 @@ class Fleet:
             "min_workers": pool.scale.min,
             "max_workers": pool.scale.max,
             "shapes": self._shapes(intent, name),
-            "template": {key: value for key, value in template.canonical().items() if key not in ("setup", "envs")},
+            "template": template.canonical() | {"setup": "", "envs": sorted(template.envs)},
         }
 
     def _facts(self, name: str, verdict: Verdict, busy: bool, now: float) -> Facts:
