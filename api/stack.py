@@ -6,7 +6,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .context import Context
+from ..model.errors import PoolformError
+from .context import Context, seconds
 
 if TYPE_CHECKING:
     from ..jobs.listing import Job
@@ -29,6 +30,7 @@ class Stack:
     """One deployed copy of a spec. Whatever the user can act on is raised as PoolformError.
 
     `file` and `stack` have the command line's defaults. `progress` gets each line of progress and each notice.
+    `lock_timeout` is how long a change waits for another user's.
     """
 
     def __init__(
@@ -37,23 +39,42 @@ class Stack:
         stack: str | None = None,
         *,
         progress: Callable[[str], None] | None = None,
+        lock_timeout: Time = None,
     ) -> None:
         self._context = Context(file, stack, progress or (lambda _: None))
+        self._context.lock_timeout = seconds("--lock-timeout", lock_timeout) or 0
+
+    @property
+    def name(self) -> str:
+        """PROJECT/STACK."""
+        return str(self._context.project)
 
     def plan(
-        self, *, pool: str | None = None, refresh: bool = True, destroy: bool = False, replace: Iterable[str] = ()
+        self,
+        *,
+        pool: str | None = None,
+        refresh: bool = True,
+        destroy: bool = False,
+        replace: Iterable[str] = (),
+        out: str | os.PathLike[str] | None = None,
     ) -> "Plan":
-        """What `apply`, or `destroy`, would do. It writes nothing."""
+        """What `apply`, or `destroy`, would do. It writes nothing but the plan file `out`."""
+        if out and (destroy or not refresh):
+            raise PoolformError("Only a whole plan for apply can be saved. Leave out --destroy and --no-refresh.")
         if destroy:
             from . import destroying
 
             return destroying.plan_destroy(self._context, pool or next(iter(replace), None), delete_volumes=False).plan
         from . import planning
 
-        return planning.plan(self._context, pool, refresh, list(replace)).plan
+        planned = planning.plan(self._context, pool, refresh, list(replace))
+        if out:
+            planning.save(self._context, planned, out)
+        return planned.plan
 
     def apply(
         self,
+        plan_file: str | os.PathLike[str] | None = None,
         *,
         pool: str | None = None,
         wait: bool = True,
@@ -65,7 +86,9 @@ class Stack:
         """Makes it so, and returns the plan when the workers are ready. `approve` sees it first, and may refuse."""
         from . import applying
 
-        return applying.apply(self._context, pool, wait, drain_timeout, list(replace), delete_volumes, approve)
+        return applying.apply(
+            self._context, pool, wait, drain_timeout, list(replace), delete_volumes, approve, plan_file
+        )
 
     def destroy(
         self, *, force: bool = False, delete_volumes: bool = False, approve: "Callable[[Plan], bool] | None" = None

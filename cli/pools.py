@@ -1,23 +1,27 @@
 """Commands about pools and volumes."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from . import common
+from ..model.errors import PoolformError
+from . import common, events
 from .common import File, Json, StackName, Yes, open_stack, print_json, print_table, printable, say
 from .cost_text import rate_json, rate_lines
 from .plan_text import plan_lines
 
 if TYPE_CHECKING:
-    from ..api import Plan
+    from ..api import Plan, Stack
 
 app = typer.Typer()
 
 OnlyPool = Annotated[str | None, typer.Option("--pool", help="Only this pool, and the volumes it mounts.")]
 Replace = Annotated[list[str] | None, typer.Option("--replace", metavar="WORKER", help="Give it new machines.")]
 DeleteVolumes = Annotated[bool, typer.Option("--delete-volumes", help="Allow volumes and their data to be deleted.")]
+Events = Annotated[bool, typer.Option("--json", help="Print one JSON event a line. Needs --yes or a plan file.")]
+LockTimeout = Annotated[str | None, typer.Option(metavar="TIME", help="Wait this long for another user's lock.")]
 Pool = Annotated[str, typer.Argument(help="The pool's name.")]
 Worker = Annotated[str, typer.Argument(help="The worker's name, such as dev-0.")]
 
@@ -34,8 +38,22 @@ def _approval(yes: bool, question: str) -> "Callable[[Plan], bool]":
     return approve
 
 
+def _writing_stack(file: Path | None, stack: str | None, as_json: bool, lock_timeout: str | None) -> "Stack":
+    from ..api import Stack
+
+    return Stack(file, stack, progress=events.progress if as_json else say, lock_timeout=lock_timeout)
+
+
+def _require_consent(yes: bool, as_json: bool, command: str) -> None:
+    if as_json and not yes:
+        raise PoolformError(f"--json cannot ask. Pass --yes to {command} without asking.")
+    common.require_terminal(yes, command)
+
+
 @app.command()
 def plan(
+    out: Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Save the plan, for apply FILE.")] = None,
+    markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
     detailed_exitcode: Annotated[
         bool, typer.Option("--detailed-exitcode", help="Exit 2 if there are changes.")
     ] = False,
@@ -48,14 +66,23 @@ def plan(
     stack: StackName = None,
 ) -> None:
     """Show what apply would do, drift included."""
-    result = open_stack(file, stack).plan(pool=pool, refresh=not no_refresh, destroy=destroy, replace=replace or ())
-    print_json(result.as_json()) if as_json else _show(result)
+    if as_json and markdown:
+        raise PoolformError("Give either --json or --markdown.")
+    opened = open_stack(file, stack)
+    result = opened.plan(pool=pool, refresh=not no_refresh, destroy=destroy, replace=replace or (), out=out)
+    if markdown:
+        from .plan_markdown import plan_markdown
+
+        print(plan_markdown(result, opened.name))
+    else:
+        print_json(result.as_json()) if as_json else _show(result)
     if detailed_exitcode and result.changes:
         raise common.ChangesPending
 
 
 @app.command()
 def apply(
+    plan_file: Annotated[Path | None, typer.Argument(metavar="[PLANFILE]", help="A saved plan. Asks nothing.")] = None,
     yes: Yes = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Leave set-up and draining to the scheduler.")] = False,
     drain_timeout: Annotated[
@@ -64,20 +91,27 @@ def apply(
     replace: Replace = None,
     delete_volumes: DeleteVolumes = False,
     pool: OnlyPool = None,
+    as_json: Events = False,
+    lock_timeout: LockTimeout = None,
     file: File = None,
     stack: StackName = None,
 ) -> None:
     """Make the pools as the spec says, and wait until the workers are ready."""
-    common.require_terminal(yes, "apply")
-    done = open_stack(file, stack).apply(
-        pool=pool,
-        wait=not no_wait,
-        drain_timeout=drain_timeout,
-        replace=replace or (),
-        delete_volumes=delete_volumes,
-        approve=_approval(yes, "Apply this plan?"),
-    )
-    if no_wait:
+    yes = yes or plan_file is not None
+    with events.errors_too(as_json):
+        _require_consent(yes, as_json, "apply")
+        done = _writing_stack(file, stack, as_json, lock_timeout).apply(
+            plan_file,
+            pool=pool,
+            wait=not no_wait,
+            drain_timeout=drain_timeout,
+            replace=replace or (),
+            delete_volumes=delete_volumes,
+            approve=events.approve if as_json else _approval(yes, "Apply this plan?"),
+        )
+    if as_json:
+        events.emit("done", summary=done.summary, waited=not no_wait)
+    elif no_wait:
         print("The change is recorded, and the scheduler carries it out. Follow it with: poolform status")
     elif done.changes:
         counts = zip(done.summary.values(), ("created", "updated", "replaced", "deleted"), strict=True)
@@ -89,14 +123,21 @@ def destroy(
     yes: Yes = False,
     force: Annotated[bool, typer.Option("--force", help="Cancel unfinished jobs first.")] = False,
     delete_volumes: DeleteVolumes = False,
+    as_json: Events = False,
+    lock_timeout: LockTimeout = None,
     file: File = None,
     stack: StackName = None,
 ) -> None:
     """Delete every worker of the stack. Volumes are kept."""
-    common.require_terminal(yes, "destroy")
-    approve = _approval(yes, "Destroy all of this?")
-    done = open_stack(file, stack).destroy(force=force, delete_volumes=delete_volumes, approve=approve)
-    print(f"Destroy complete: {done.summary['delete']} deleted.")
+    approve = events.approve if as_json else _approval(yes, "Destroy all of this?")
+    with events.errors_too(as_json):
+        _require_consent(yes, as_json, "destroy")
+        opened = _writing_stack(file, stack, as_json, lock_timeout)
+        done = opened.destroy(force=force, delete_volumes=delete_volumes, approve=approve)
+    if as_json:
+        events.emit("done", summary=done.summary, waited=True)
+    else:
+        print(f"Destroy complete: {done.summary['delete']} deleted.")
 
 
 @app.command()
@@ -192,6 +233,7 @@ def fence(worker: Worker, yes: Yes = False, file: File = None, stack: StackName 
 
 @app.command()
 def unlock(
+    id: Annotated[str | None, typer.Argument(help="The lock's id, which a shared backend needs.")] = None,
     store: Annotated[bool, typer.Option("--store", help="Also give the stack to this machine's job store.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
     file: File = None,
@@ -201,5 +243,5 @@ def unlock(
     from ..api import applying
 
     context = common.open_context(file, stack)
-    applying.unlock(context, store)
+    applying.unlock(context, store, id)
     print(f"{context.project} is not locked.")

@@ -144,6 +144,8 @@ class Spec(Model):
     store: str | None = Field(
         default=None, description="A Postgres URL for the jobs. The default is SQLite.", repr=False
     )
+    bucket: str | None = Field(default=None, description="For a team's uploads and logs. The default is the backend.")
+    secrets_provider: str | None = Field(default=None, description="A KMS key's URL, in place of a passphrase.")
     scheduler: HostedScheduler | None = Field(default=None, description="Keeps the scheduler off people's laptops.")
     budget: Budget | None = Field(default=None, description="A limit on what the stack may cost.")
     default_pool: str | None = Field(default=None, description="Where jobs run that name no pool.")
