@@ -1,5 +1,6 @@
 """What the state of its pods says about a worker. Pure."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -66,7 +67,11 @@ class Pod:
         if self.leaving:
             return f"is being deleted ({self.disruption})" if self.disruption else "is being deleted"
         if self.unscheduled_since:
-            return f"is not scheduled: {_said(self._condition('PodScheduled'))}"
+            # The scheduler goes on to say why preempting would not help, at greater length.
+            cause = re.sub(
+                r" (no new claims to deallocate, )?preemption: .*", "", _said(self._condition("PodScheduled"))
+            )
+            return f"is not scheduled: {cause}"
         if cause := self.disruption or self.last_exit:
             return f"is not running: {cause}"
         status = self.manifest["status"]
