@@ -132,6 +132,8 @@ class Fleet:
         assert self._watch
         intent = self.state.intent
         if self._writing and intent.generation >= self._writing.generation:
+            # Now, since `apply` may see these rows and leave before the update has ended.
+            self._to_release |= self._changing
             self._writing, self._changing = None, set()
             self._follow()
         self._retry_setups(intent)
