@@ -116,6 +116,8 @@ class Fleet:
         if stack.asked > self._asked or time.monotonic() - self._read_at > (5 if in_flux else 300):
             await self._read(stack)
         if self._writing and self.state.intent.generation >= self._writing.generation:
+            # Now, since `apply` may see these rows and leave before the update has ended.
+            self._to_release |= self._changing
             self._writing, self._changing = None, set()
             self._follow()
         if self._office:
