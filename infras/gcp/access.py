@@ -13,6 +13,8 @@ from ..remote.target import Target, parse_target
 # Disk 0 is the boot disk. Volumes follow in the order of the paths that they are mounted at.
 _DEVICE = "/dev/disk/by-id/google-persistent-disk-"
 
+# So that jobs in a container can mount buckets. The VM is the worker's own.
+_FOR_FUSE = ("--device=/dev/fuse", "--cap-add=SYS_ADMIN", "--security-opt=apparmor=unconfined")
 # Google's images grow their root only as they boot. growpart fails when there is nothing to grow.
 _GROW_ROOT = f"""\
 if [ -e {_DEVICE}0-part1 ] && sudo -n growpart "$(readlink -f {_DEVICE}0)" 1 >/dev/null 2>&1; then
@@ -47,9 +49,10 @@ def link(worker: WorkerBlueprint, node: Node) -> SshLink:
         folders[path] = path if path.startswith("/") else f"/mnt/disks/{volume.name}"
         script += mount_script(f"{_DEVICE}{index}", folders[path], read_only=volume.name in options.read_only_volumes)
     machine = worker.offer.machine
+    run_options = [*(["--privileged"] if "tpu" in machine else _FOR_FUSE), *options.run_options]
     return SshLink(
         _target(options, node, worker.owner.keys.ssh_private_key),
         prepare=script,
-        container=Container.of(worker, machine.get("image_id"), ["--privileged"] * ("tpu" in machine), sudo=True),
+        container=Container.of(worker, machine.get("image_id"), run_options, sudo=True),
         volumes=folders,
     )

@@ -23,6 +23,8 @@ def choice_flaws(choice: Choice) -> Iterator[Flaw]:
     options = block(Options, choice.template.options, "gcp")
     for key, message in label_flaws(choice.template.labels | choice.resources.labels):
         yield Flaw(("labels", key), message)
+    if options.run_options and not (choice.resources.image_id or "").startswith("docker:"):
+        yield Flaw(("gcp", "run_options"), "these are for a container. Add resources.image_id, or remove them.")
     yield from _provisioning(choice, options)
     yield from _network(options)
     yield from _volumes(choice, options)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from ...fields import Duration, Model, Name, Several, one_of
+from ...fields import Duration, Model, Name, Several, Text, one_of
 from ...login import split_login
 from .names import NAME_PATTERN
 
@@ -60,6 +60,7 @@ class Options(Model):
         default=None, description="How long to queue in one zone before the next is tried. The default is no limit."
     )
     image: str | None = Field(default=None, description="The VM's image, where image_id names a container.")
+    run_options: Several[Text] = Field(default=(), description="Further words for docker run.")
     disk_type: CloudName | None = Field(default=None, description="The boot disk's type, such as pd-ssd.")
     service_account: (
         Annotated[str, _matching(r"default|[^@\s]+@[^@\s]+", 'a service account. Write its email, or "default"')] | None
