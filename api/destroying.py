@@ -9,11 +9,12 @@ from ..jobs import queue, roster, service, spend
 from ..jobs.queue import Selection
 from ..model.errors import PoolformError
 from ..model.infras import rules
+from ..stacks.locks import stack_lock
 from ..stacks.plan import Plan
 from ..stacks.proposal import emptied
 from ..stacks.state import State
 from ..stacks.survey import sweep
-from ..stacks.updates import Writer, machine_lock, read_state
+from ..stacks.updates import read_state
 from . import applying, planning, writing
 from .context import Context
 
@@ -60,9 +61,9 @@ def destroy(context: Context, force: bool, delete_volumes: bool, approve: Callab
 
 
 async def _tear_down(context: Context, planned: planning.Planned, force: bool, delete_volumes: bool) -> None:
-    project, store, writer = context.project, context.store, Writer("destroy", on_wait=context.say)
+    project, store, writer = context.project, context.store, context.writer("destroy")
     # Fails now, before any job is cancelled, if another user's command is at work.
-    async with machine_lock(project, writer):
+    async with stack_lock(project, writer):
         pass
     if force and (cancelled := queue.cancel(store, Selection(), context.user)):
         context.say(f"Cancelling {len(cancelled)} unfinished job(s) ...")
@@ -87,7 +88,7 @@ async def _tear_down(context: Context, planned: planning.Planned, force: bool, d
         raise PoolformError(
             f"{writing.describe_errors(errors)}\nWhat is left is still on record and may still bill. Run destroy again."
         )
-    async with machine_lock(project, dataclasses.replace(writer, patience=600)):
+    async with stack_lock(project, dataclasses.replace(writer, patience=600)):
         state = await read_state(project)
         if not state.intent.pools:
             doomed = [f"volume.{name}" for name in planned.plan.doomed_volumes]

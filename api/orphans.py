@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..infras.base import Marked
 from ..model.errors import PoolformError
 from ..stacks import survey
-from ..stacks.updates import Writer, machine_lock, read_state
+from ..stacks.locks import stack_lock
+from ..stacks.updates import read_state
 from . import planning
 from .context import Context
 
@@ -55,7 +56,7 @@ async def _find(context: Context, to_delete: bool) -> list[tuple[str, Marked]]:
 async def _remove(context: Context, approved: set[tuple[str, str]]) -> set[tuple[str, str]]:
     """Looks again with no update under way, since one may have adopted something meanwhile."""
     removed: set[tuple[str, str]] = set()
-    async with machine_lock(context.project, Writer("orphans --delete", on_wait=context.say)):
+    async with stack_lock(context.project, context.writer("orphans --delete")):
         state = await read_state(context.project)
         async with survey.Infras(state.desire.owner) as infras:
             for infra, thing in await survey.orphans(context.project, infras):

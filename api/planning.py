@@ -192,7 +192,7 @@ def usage_of(context: Context, state: "State", deleted_pools: Collection[str]) -
     from ..jobs import roster, schema, service
 
     with store.read() as connection:
-        running, waiting = roster.running_jobs(connection), roster.waiting_jobs(connection, deleted_pools)
+        running, waiting = roster.affected_jobs(connection, deleted_pools)
         rows, pools = roster.rows(connection, schema.workers), roster.rows(connection, schema.pools)
     unready: dict[str, str] = {}
     for name, worker in state.intent.workers.items():

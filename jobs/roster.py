@@ -1,5 +1,6 @@
 """The store's rows of pools and workers: what the fleet tells commands, and how both close a worker to jobs."""
 
+import bisect
 import time
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection, Table, delete, func, insert, select, update
 
 from ..model.faults import CloudError
-from .lifecycle import UNFINISHED, WAITING
+from .lifecycle import ON_A_WORKER, UNFINISHED, WAITING
 from .schema import attempts, jobs, pools, stack, workers
 from .store import AnyRow, Store, batches, stack_row
 
@@ -31,12 +32,17 @@ def live_attempts(connection: Connection) -> list[AnyRow]:
     return list(connection.execute(select(attempts).where(attempts.c.ended_at.is_(None))))
 
 
-def waiting_jobs(connection: Connection, in_pools: Collection[str]) -> dict[str, list[int]]:
-    found: dict[str, list[int]] = {}
-    waiting = jobs.c.status.in_(WAITING) & jobs.c.pool.in_(in_pools)
-    for pool, job in connection.execute(select(jobs.c.pool, jobs.c.id).where(waiting)) if in_pools else ():
-        found.setdefault(pool, []).append(job)
-    return found
+def affected_jobs(
+    connection: Connection, in_pools: Collection[str]
+) -> tuple[dict[str, list[int]], dict[str, list[int]]]:
+    """In one query: the running jobs by worker, and those that wait in these pools by pool."""
+    running: dict[str, list[int]] = {}
+    waiting: dict[str, list[int]] = {}
+    wanted = jobs.c.status.in_(ON_A_WORKER) | (jobs.c.status.in_(WAITING) & jobs.c.pool.in_(in_pools))
+    for job in connection.execute(select(jobs.c.id, jobs.c.status, jobs.c.pool, jobs.c.worker).where(wanted)):
+        found, key = (waiting, job.pool) if job.status in WAITING else (running, job.worker)
+        bisect.insort(found.setdefault(key, []), job.id)
+    return running, waiting
 
 
 def unfinished_jobs(store: Store) -> list[int]:

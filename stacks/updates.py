@@ -16,7 +16,6 @@ from ..model.project import Project
 from .backend import Backend, Superseded
 from .intent import Desire
 from .locks import Wait, Writer, stack_lock, unlock_advice
-from .locks import stack_lock as machine_lock  # noqa: F401
 from .state import State, parse_state
 
 
