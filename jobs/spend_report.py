@@ -61,7 +61,7 @@ def report(connection: Connection, since: float, until: float, by: Grouping) -> 
     source = source.join(jobs, jobs.c.id == attempts.c.job) if by == "user" else source
     key = {"pool": rented.c.pool, "job": attempts.c.job, "user": jobs.c.user}[by]
     used = select(key, func.sum(held * rented.c.price), func.sum(held)).select_from(source).where(priced, began < ended)
-    rows = sorted(connection.execute(used.group_by(key)).tuples().all(), key=lambda row: -row[1])
+    rows = sorted(connection.execute(used.group_by(key)), key=lambda row: -row[1])
     lines = [Line(*row) for row in rows]
 
     total = sum(dollars for dollars, _ in paid.values())
