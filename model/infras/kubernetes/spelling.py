@@ -6,8 +6,10 @@ from typing import Any
 from ...quantities import format_size
 
 # The server leaves these out when they are false or empty.
-_OMITTED = {"readOnly", "hostNetwork", "hostPID", "hostIPC", "stdin", "tty", "value", "subPath", "medium"}
-_OMITTED |= {"labels", "annotations", "nodeSelector", "requests", "limits"}
+_OMITTED = {
+    *("readOnly", "hostNetwork", "hostPID", "hostIPC", "stdin", "tty", "value", "subPath", "medium"),
+    *("labels", "annotations", "nodeSelector", "requests", "limits"),
+}
 
 
 def cpu_quantity(cpus: float) -> str:
