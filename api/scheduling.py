@@ -34,9 +34,9 @@ def _shared_status(context: Context) -> dict[str, Any]:
     }
 
 
-def warn_if_tied(context: Context, infras: Iterable[str]) -> None:
-    """For a job that was submitted to these places, as a pool's row lists them."""
-    names = {place.strip().partition("/")[0] for places in infras for place in places.split(",")}
+def warn_if_tied(context: Context, places: Iterable[str]) -> None:
+    """For a job that was submitted to these places."""
+    names = {place.partition("/")[0] for place in places}
     if names - {"local", "ssh"} and not (context.project.store and election.members(context.project, "candidate")):
         context.say(
             "Note: keep this machine awake. Its scheduler starts waiting jobs, recovers lost ones and releases idle "

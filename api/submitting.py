@@ -13,6 +13,7 @@ from ..model.errors import PoolformError, suggest
 from ..model.job import Task
 from ..model.job_file import Overrides, load_job
 from ..model.project import default_pool
+from . import scheduling
 from .context import Context
 
 # What a job may say of its machine that a pool has settled already: the first must agree, the others are noted.
@@ -52,6 +53,10 @@ def submit(
     priority = max(task.resources.priority for task in job.tasks)
     ids = queue.submit(context.store, job.name, context.user, stored, priority, count, after)
     service.wake(context.project)
+    places = [
+        task["own_pool"]["infra"] if task["own_pool"] else pools[task["pool"]]["template"]["infra"] for task in stored
+    ]
+    scheduling.warn_if_tied(context, (place for each in places for place in each))
     return ids
 
 

@@ -19,6 +19,7 @@ from ..model.quantities import format_duration
 from ..worker.agent import Request
 from ..worker.gang import Report
 from ..worker.layout import SETUP, Launch
+from . import setup_logs
 from .connection import Connection
 from .intent import Revision
 from .uploads import uploads
@@ -171,6 +172,7 @@ class Readiness:
             if report["outcome"]:
                 break
             await asyncio.sleep(pause := min(pause * 1.5, 0.5))
+        await asyncio.to_thread(setup_logs.share, self._project, self._worker.key)
         if report["outcome"] != "succeeded":
             raise SetupFailed(self._explain(report, folder))
 
