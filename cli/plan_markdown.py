@@ -8,7 +8,7 @@ from .common import printable
 from .cost_text import cost_lines
 
 if TYPE_CHECKING:
-    from ..stacks.plan import Plan
+    from ..api import Plan
 
 # GitHub takes 65,536 characters. The rest is left for whoever posts it.
 MOST_BYTES = 60_000

@@ -20,7 +20,7 @@ from .store import Store
 _SILENCE_SECONDS = 7
 _BEAT_SECONDS = 0.5
 
-Message = Literal["", "stop", "stop hosted"]
+Message = Literal["stop", "stop hosted"]
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,14 @@ def foremost(project: Project) -> Member | None:
     return next(iter(members(project, "leader") or members(project, "candidate")), None)
 
 
-def tell(project: Project, message: Message = "") -> None:
-    """Without a message, the leader looks at the store."""
+def ring(project: Project) -> bool:
+    """Has the leader look at the store. False if there is none, and no candidate."""
+    with _session(project) as connection:
+        connection.execute("SELECT pg_notify(%s, '')", [postgres.schema_name(project)])
+        return any(postgres.holders(connection, project, role) for role in ("leader", "candidate"))
+
+
+def tell(project: Project, message: Message) -> None:
     with _session(project) as connection:
         connection.execute("SELECT pg_notify(%s, %s)", [postgres.schema_name(project), message])
 

@@ -107,4 +107,4 @@ def prune(project: Project, unfinished: Collection[int], keep_bytes: int = KEEP_
 
 def may_be_pruned(project: Project, ended_at: float) -> bool:
     mark = project.folder / "logs" / "pruned"
-    return mark.exists() and mark.stat().st_mtime > ended_at
+    return not shared_files(project) and mark.exists() and mark.stat().st_mtime > ended_at

@@ -16,6 +16,7 @@ from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
 from ..worker.layout import is_held
 from . import election
+from .store import StoreError
 
 PROJECT_VARIABLE = "POOLFORM_SCHEDULER_PROJECT"
 _MOST_LOG_BYTES = 10 * 1024**2
@@ -66,8 +67,10 @@ def claim(project: Project) -> Generator[int | None]:
 def ring(project: Project) -> bool:
     """False if no scheduler is listening."""
     if project.store:
-        election.tell(project)
-        return election.foremost(project) is not None
+        # What was written stands, and must not be reported as failed. A scheduler looks when the store is back.
+        with contextlib.suppress(StoreError):
+            return election.ring(project)
+        return True
     try:
         pipe = os.open(doorbell(project), os.O_WRONLY | os.O_NONBLOCK)
     except OSError:

@@ -107,6 +107,8 @@ async def _team_lock(project: Project, writer: Writer, wait: Wait) -> AsyncGener
         return
     label = f"{writer.by_user:d}|{writer.purpose}|{os.getpid()}|{whoami()}"
     with postgres.explained(project), await asyncio.to_thread(postgres.connect, project, label) as connection:
+        # The server's default would leave the lock with a sleeping laptop for two hours.
+        connection.execute("SET tcp_keepalives_idle = 30; SET tcp_keepalives_interval = 5")
         while not postgres.try_lock(connection, project, "update"):
             for holder, began in postgres.holders(connection, project, "update"):
                 by_user, purpose, pid, who = holder.split("|", 3)

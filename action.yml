@@ -1,0 +1,111 @@
+name: poolform
+description: Plan, apply, check for drift, or destroy a poolform stack.
+
+inputs:
+  command:
+    description: plan, apply, drift (a plan that fails if there are changes) or destroy.
+    required: true
+  stack:
+    description: The stack.
+    default: dev
+  file:
+    description: The spec.
+    default: poolform.yaml
+  plan-file:
+    description: Where plan saves its plan, and where apply reads it. Without one, apply plans by itself.
+    default: ""
+  comment:
+    description: Whether plan keeps one comment on the pull request up to date.
+    default: "false"
+  lock-timeout:
+    description: How long apply and destroy wait for another user's lock.
+    default: 10m
+  delete-volumes:
+    description: Whether apply and destroy may delete volumes and their data.
+    default: "false"
+  force:
+    description: Whether destroy cancels unfinished jobs.
+    default: "false"
+  extras:
+    description: The extras to install, with commas between them.
+    default: postgres
+  github-token:
+    description: For the comment.
+    default: ${{ github.token }}
+
+outputs:
+  changes:
+    description: Of plan and drift, true or false.
+    value: ${{ steps.run.outputs.changes }}
+
+runs:
+  using: composite
+  steps:
+    - id: python
+      uses: actions/setup-python@v6
+      with:
+        python-version: "3.11"
+        update-environment: false
+
+    - id: install
+      shell: bash
+      env:
+        PYTHON: ${{ steps.python.outputs.python-path }}
+        EXTRAS: ${{ inputs.extras }}
+      run: |
+        if [ ! -x "$RUNNER_TEMP/poolform/bin/poolform" ]; then
+          "$PYTHON" -m venv "$RUNNER_TEMP/poolform"
+          "$RUNNER_TEMP/poolform/bin/pip" install --quiet "${GITHUB_ACTION_PATH}[$EXTRAS]"
+        fi
+
+    # Inputs go by variables, so that none is ever read as shell.
+    - id: run
+      shell: bash
+      env:
+        POOLFORM_STACK: ${{ inputs.stack }}
+        POOLFORM_FILE: ${{ inputs.file }}
+        POOLFORM_USER: ${{ github.actor }}
+        COMMAND: ${{ inputs.command }}
+        PLAN_FILE: ${{ inputs.plan-file }}
+        LOCK_TIMEOUT: ${{ inputs.lock-timeout }}
+        DELETE_VOLUMES: ${{ inputs.delete-volumes }}
+        FORCE: ${{ inputs.force }}
+      run: |
+        poolform=$RUNNER_TEMP/poolform/bin/poolform
+        options=(--yes --lock-timeout "$LOCK_TIMEOUT")
+        if [ "$DELETE_VOLUMES" = true ]; then options+=(--delete-volumes); fi
+        case $COMMAND in
+          plan | drift)
+            status=0
+            "$poolform" plan --markdown --detailed-exitcode ${PLAN_FILE:+--out "$PLAN_FILE"} >"$RUNNER_TEMP/plan.md" || status=$?
+            case $status in
+              0) echo changes=false >>"$GITHUB_OUTPUT" ;;
+              2) echo changes=true >>"$GITHUB_OUTPUT" ;;
+              *) echo "### The plan failed. The workflow's log says why." >"$RUNNER_TEMP/plan.md" ;;
+            esac
+            cat "$RUNNER_TEMP/plan.md" >>"$GITHUB_STEP_SUMMARY"
+            [ "$COMMAND/$status" = plan/2 ] || exit "$status"
+            ;;
+          apply)
+            "$poolform" apply "${options[@]}" ${PLAN_FILE:+-- "$PLAN_FILE"}
+            ;;
+          destroy)
+            if [ "$FORCE" = true ]; then options+=(--force); fi
+            "$poolform" destroy "${options[@]}"
+            ;;
+          *)
+            echo "Error: command must be plan, apply, drift or destroy." >&2
+            exit 1
+            ;;
+        esac
+
+    # After a failed plan too, so that an older one does not stand as if it were current.
+    - id: comment
+      if: ${{ !cancelled() && steps.install.outcome == 'success' && inputs.command == 'plan' && inputs.comment == 'true' }}
+      shell: bash
+      env:
+        GITHUB_TOKEN: ${{ inputs.github-token }}
+        PULL_REQUEST: ${{ github.event.pull_request.number }}
+        SUBJECT: ${{ inputs.file }} ${{ inputs.stack }}
+      run: |
+        "$RUNNER_TEMP/poolform/bin/python" "$GITHUB_ACTION_PATH/scripts/comment.py" "$PULL_REQUEST" "$SUBJECT" <"$RUNNER_TEMP/plan.md"

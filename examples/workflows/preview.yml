@@ -1,0 +1,34 @@
+# Gives each pull request a stack of its own, and deletes it with its data when the request closes.
+name: preview
+on:
+  pull_request:
+    types: [opened, reopened, synchronize, closed]
+
+permissions:
+  contents: read
+  id-token: write
+
+concurrency:
+  group: poolform-pr-${{ github.event.pull_request.number }}
+  cancel-in-progress: false
+
+env:
+  POOLFORM_DB: ${{ secrets.POOLFORM_DB }}
+  PULUMI_CONFIG_PASSPHRASE: ${{ secrets.PULUMI_CONFIG_PASSPHRASE }}
+
+jobs:
+  preview:
+    if: github.event.pull_request.head.repo.full_name == github.repository
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - uses: google-github-actions/auth@v3
+        with:
+          workload_identity_provider: ${{ vars.GCP_IDENTITY_PROVIDER }}
+          service_account: ${{ vars.GCP_SERVICE_ACCOUNT }}
+      - uses: OWNER/poolform@main
+        with:
+          command: ${{ github.event.action == 'closed' && 'destroy' || 'apply' }}
+          stack: pr-${{ github.event.pull_request.number }}
+          delete-volumes: true
+          force: true
