@@ -6,6 +6,7 @@ import math
 import re
 import select
 import threading
+import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -26,6 +27,7 @@ class Call:
     query: dict
     body: object
     status: int | None = None
+    arrived: float = field(default_factory=time.monotonic)
 
 
 @dataclass
