@@ -29,6 +29,7 @@ pools:
     # envs: {{BATCH_SIZE: 64}}
 """
 _SPEC_KEYS = {"pools", "stacks", "backend", "default_pool"}
+_TASK_KEYS = {"run", "setup", "resources", "file_mounts", "workdir", "envs", "num_nodes", "pool", "type"}
 
 
 def init(path: Path) -> None:
@@ -45,11 +46,7 @@ def init(path: Path) -> None:
 def _is_spec(path: Path) -> bool:
     documents = read_documents(path)
     keys = documents[0].value.keys() if documents and isinstance(documents[0].value, dict) else set[str]()
-    return (
-        path.name in SPEC_NAMES
-        or bool(keys & _SPEC_KEYS)
-        or (not keys & {"run", "setup", "resources"} and len(documents) == 1)
-    )
+    return path.name in SPEC_NAMES or bool(keys & _SPEC_KEYS) or (not keys & _TASK_KEYS and len(documents) == 1)
 
 
 def validate(path: Path, stack: str, is_spec: bool = False) -> str:
@@ -72,6 +69,14 @@ def validate(path: Path, stack: str, is_spec: bool = False) -> str:
     if problems:
         raise InvalidFile(problems)
     return "a valid spec"
+
+
+def import_files(paths: list[Path], infra: str | None) -> tuple[str, list[str]]:
+    """SkyPilot's pool and volume files as the text of spec entries, and notices about them."""
+    from ..model import importing
+
+    imported = importing.import_files(paths, infra)
+    return imported.text(), imported.notices
 
 
 def doctor(file: Path | None, stack: str | None) -> "Iterator[Finding]":

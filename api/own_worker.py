@@ -1,66 +1,108 @@
 """For a job that names an infra and no pool: the pool of one worker that is made for it."""
 
 import asyncio
-import math
+import os
+from dataclasses import dataclass
 from typing import Any
 
 from ..jobs.placement import Need
 from ..jobs.tasks import why_never
-from ..model.document import Document
-from ..model.errors import PoolformError
-from ..model.job import Task
+from ..model.errors import PoolformError, suggest
+from ..model.infras import rules
 from ..model.offers import offers
-from ..model.resources import ResourceChoices
-from ..model.spec import Blocks
-from ..model.spec_file import read_pool
+from ..model.own_pool import PoolDraft
+from ..model.spec import Blocks, Spec
+from ..model.task_file import Step
 from ..stacks import budget
 from . import planning, writing
 from .context import Context
 
-
-def _whole_devices(resources: dict[str, Any]) -> dict[str, Any]:
-    name, _, count = resources.get("accelerators", "").rpartition(":")
-    return resources | {"accelerators": f"{name}:{math.ceil(float(count))}"} if name else resources
+# The variables that name a cloud's project where the spec does not.
+_PROJECT_VARIABLES = {"gcp": "GOOGLE_CLOUD_PROJECT", "nebius": "NEBIUS_PROJECT_ID"}
 
 
-def own_pool(context: Context, task: Task) -> tuple[dict[str, Any], Blocks, str]:
-    """The pool, the spec's infra blocks, and where its worker would be asked for first."""
-    spec = planning.read_spec(context)
-    settings = spec.options
-    resources = _whole_devices(
-        {k: v for k, v in task.resources.canonical().items() if k in ResourceChoices.model_fields}
-    )
-    for key in resources.keys() & {"any_of", "ordered"}:
-        resources[key] = list(map(_whole_devices, resources[key]))
-    first = next(str(entry.infra) for entry in task.resources.alternatives() if entry.infra)
+@dataclass(frozen=True)
+class OwnWorker:
+    pool: dict[str, Any]
+    # The spec's infra blocks.
+    settings: Blocks
+    infras: list[str]
+    need: Need
+    # Where it would be asked for first, and at what price.
+    description: str
+
+
+def own_worker(context: Context, step: Step) -> OwnWorker:
+    spec, task = planning.read_spec(context), step.task
+    settings = _settings(spec, PoolDraft(step, {}, {}).infras)
+    volumes = {path: name for path, name in task.volumes.items() if name not in spec.buckets}
+    _check_volumes(spec, step, volumes)
     login = [name for name in (*task.envs, *task.secrets) if name.startswith("SKYPILOT_DOCKER_")]
-    raw = {
-        "infra": resources.pop("infra", first),
-        "nodes": task.num_nodes,
-        "resources": resources,
+    extra = {
         "envs": {name: task.envs[name] for name in login if name in task.envs},
         "secrets": [name for name in login if name in task.secrets],
-        # Only for the check of where they may lie: they are uploaded with the job.
-        "file_mounts": task.file_mounts,
+        "volumes": volumes,
+        # Only for the check of where they may lie: they come with the job.
+        "file_mounts": dict.fromkeys({*task.file_mounts, *step.storages, *task.volumes} - volumes.keys(), "."),
     }
-    document = Document("the job's own worker", None)
-    pool = read_pool(document, raw, (), settings, {}, {})
-    document.raise_problems()
-    assert pool
-    choices = offers(pool, settings, {})
+    _, pool, notices = PoolDraft(step, settings, spec.volumes).complete(extra)
+    for notice in notices:
+        context.say(notice)
+    choices = offers(pool, settings, spec.volumes)
     shapes = [
         offer.shape.canonical() | ({"seconds": offer.run_duration} if offer.run_duration else {}) for offer in choices
     ]
-    if reason := why_never(Need(nodes=task.num_nodes, seconds=task.timeout or 0), "its own", shapes):
+    need = Need(nodes=task.num_nodes, seconds=task.timeout or 0)
+    if reason := why_never(need, "its own", shapes):
         raise PoolformError(f"The job could never run: {reason}.")
     budget.check_own_worker(choices, spec.budget and spec.budget.hourly)
     price = "a price that is unknown" if choices[0].price is None else f"${choices[0].price:,.2f} an hour"
-    return pool.canonical(), settings, f"a worker of its own, {choices[0]}, at {price}"
+    return OwnWorker(pool.canonical(), settings, pool.infras, need, f"a worker of its own, {choices[0]}, at {price}")
 
 
-def prepare_stack(context: Context) -> str:
+def _settings(spec: Spec, infras: list[str]) -> Blocks:
+    settings = dict(spec.options)
+    missing = [infra for infra in infras if infra in _PROJECT_VARIABLES and "project" not in settings.get(infra, {})]
+    for infra in missing:
+        if "projects" in settings.get(infra, {}):
+            continue
+        if project := os.environ.get(_PROJECT_VARIABLES[infra]):
+            try:
+                block = rules(infra).Settings.model_validate(settings.get(infra, {}) | {"project": project})
+            except ValueError:
+                raise PoolformError(f'{_PROJECT_VARIABLES[infra]} is "{project}". Set it to a project\'s id.') from None
+            settings[infra] = block.canonical()
+        elif infras == [infra]:
+            advice = f'Export {_PROJECT_VARIABLES[infra]}, or add "{infra}: {{project: ID}}" to poolform.yaml.'
+            raise PoolformError(f"A worker on {infra} needs a project. {advice}")
+    return settings
+
+
+def _check_volumes(spec: Spec, step: Step, volumes: dict[str, str]) -> None:
+    for path, name in volumes.items():
+        if name not in spec.volumes:
+            advice = suggest(name, spec.volumes) or ' Add it: "poolform import" reads SkyPilot\'s volume files.'
+            step.document.report(("volumes", path), f'poolform.yaml has no volume "{name}".{advice}')
+            continue
+        shared = step.task.num_nodes > 1 or any(name in pool.volumes.values() for pool in spec.pools.values())
+        if shared and (fix := rules(spec.volumes[name].infra.infra).single_node(spec.volumes[name])):
+            step.document.report(("volumes", path), f'only one node can mount "{name}", but more would. {fix}')
+    step.document.raise_problems()
+
+
+def prepare_stack(context: Context, workers: list[OwnWorker]) -> str:
     """Makes the stack if nothing was ever applied. Returns the key that seals secrets."""
     state = writing.own_state(context)
+    for worker in workers:
+        for name in worker.pool.get("volumes", {}).values():
+            if name not in state.intent.volumes or state.intent.volumes[name].leaving:
+                raise PoolformError(f'Volume "{name}" does not exist yet. Run "poolform apply" first.')
+        for infra in worker.infras:
+            asked, held = (blocks.get(infra, {}).get("project") for blocks in (worker.settings, state.intent.settings))
+            if held and asked and asked != held:
+                raise PoolformError(
+                    f'This stack uses the {infra} project "{held}", not "{asked}". Give another --stack.'
+                )
     if state.intent.store != context.store.stack().id or not context.store.stack().public_key:
         asyncio.run(writing.write(context, state, "run", lambda desire: desire))
     return context.store.stack().public_key

@@ -1,23 +1,31 @@
 """Decides where each task of a job runs, checks that it can, uploads its files, and queues it."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..jobs import queue, roster, schema, service
 from ..jobs.placement import WHOLE, Need, Want
 from ..jobs.store import stack_row
 from ..jobs.tasks import StoredTask, describe_need, encode_need, is_own_pool, why_never
+from ..model.buckets import Bucket
 from ..model.errors import PoolformError, suggest
-from ..model.job import Task
+from ..model.job import Repository, Task
 from ..model.job_file import Overrides, load_job
+from ..model.mounts import check_nesting, settle_buckets
 from ..model.project import default_pool
+from ..model.resources import Alternative
+from ..model.task_file import Step
 from . import scheduling
 from .context import Context
 
+if TYPE_CHECKING:
+    from .own_worker import OwnWorker
+
 # What a job may say of its machine that a pool has settled already: the first must agree, the others are noted.
-_MUST_AGREE = ("image_id", "instance_type")
+_MUST_AGREE = {"image_id", "instance_type"}
 _TAKEN_BY_A_JOB = {"accelerators", "cpus", "memory", "infra"}
 
 
@@ -36,13 +44,14 @@ def submit(
     if store := context.existing_store:
         with store.read() as connection:
             pools, key = roster.rows(connection, schema.pools), stack_row(connection).public_key
-    stored = [_placed(context, task, pools, dry_run) for task in job.tasks]
+    placed = [_placed(context, step, pools, dry_run) for step in job.steps]
+    stored = [task for task, _ in placed]
     if dry_run:
         return []
-    if any(task["own_pool"] for task in stored):
+    if own_workers := [worker for _, worker in placed if worker]:
         from .own_worker import prepare_stack
 
-        key = prepare_stack(context)
+        key = prepare_stack(context, own_workers)
     for task, entry in zip(job.tasks, stored, strict=True):
         entry["files"] = _upload(context, task)
         if task.secrets:
@@ -60,7 +69,7 @@ def submit(
     return ids
 
 
-def need_of(task: Task) -> Need:
+def need_of(task: Task, alternatives: Sequence[Alternative]) -> Need:
     wants = [
         Want(
             round(entry.cpus.value * WHOLE) if entry.cpus else 0,
@@ -68,17 +77,32 @@ def need_of(task: Task) -> Need:
             entry.accelerators.name if entry.accelerators else None,
             round(entry.accelerators.count * WHOLE) if entry.accelerators else 0,
         )
-        for entry in task.resources.alternatives()
+        for entry in alternatives
     ]
     return Need(tuple(dict.fromkeys(wants)), task.num_nodes, task.timeout or 0)
 
 
-def _placed(context: Context, task: Task, pools: Mapping[str, dict[str, Any]], dry_run: bool) -> StoredTask:
+def has_own_worker(step: Step) -> bool:
+    """Raises PoolformError if it names only infras that we do not serve."""
+    if not step.task.pool and (unserved := step.remarks.only_unserved):
+        raise PoolformError(
+            f"{step.document.file} runs only on {' or '.join(unserved)}, which poolform does not serve. "
+            "Give --infra or --pool."
+        )
+    return not step.task.pool and any(entry.infra for entry in step.task.resources.alternatives())
+
+
+def _placed(
+    context: Context, step: Step, pools: Mapping[str, dict[str, Any]], dry_run: bool
+) -> "tuple[StoredTask, OwnWorker | None]":
+    task = step.task
+    for notice in step.remarks.notices:
+        context.say(notice)
     recovery = task.resources.job_recovery
     stored: StoredTask = {
         "name": task.name,
         "pool": "",
-        "need": encode_need(Need(nodes=task.num_nodes, seconds=task.timeout or 0)),
+        "need": "",
         "setup": task.setup,
         "run": task.run,
         "envs": {name: value or "" for name, value in task.envs.items()},
@@ -91,18 +115,45 @@ def _placed(context: Context, task: Task, pools: Mapping[str, dict[str, Any]], d
         "own_pool": None,
         "settings": {},
     }
-    if not task.pool and any(entry.infra for entry in task.resources.alternatives()):
-        from .own_worker import own_pool
+    own = None
+    if has_own_worker(step):
+        from .own_worker import own_worker
 
-        stored["own_pool"], stored["settings"], where = own_pool(context, task)
+        own = own_worker(context, step)
+        stored["own_pool"], stored["settings"], need, where = own.pool, own.settings, own.need, own.description
+        buckets = _buckets(context, step, own.pool, own.infras)
     else:
-        pool, need = _pool_for(context, task, pools), need_of(task)
-        _check_against(context, task, need, pool)
-        stored["pool"], stored["need"] = pool["name"], encode_need(need)
+        pool = _pool_for(context, task, pools)
+        infras = [place.partition("/")[0] for place in pool["template"]["infra"]]
+        buckets = _buckets(context, step, pool["template"], infras)
+        _check_paths(pool["name"], infras, [*task.file_mounts, *buckets])
+        stored["pool"], need = pool["name"], need_on(context, task, pool)
         where = f'pool "{pool["name"]}" ({pool["infra"]}), taking {describe_need(need)}'
+    stored["need"], stored["buckets"] = encode_need(need), {path: b.canonical() for path, b in buckets.items()}
     if dry_run:
         context.say(f"{task.name or 'The job'} would run on {where}.")
-    return stored
+        for path, bucket in buckets.items():
+            context.say(f"  {path}: {bucket.source}, {bucket.mode}" + ", made if it is missing" * bucket.create)
+    return stored, own
+
+
+def _buckets(context: Context, step: Step, template: Mapping[str, Any], infras: list[str]) -> dict[str, Bucket]:
+    """The task's own, and the spec's that it names. Any other volume must be among the pool's."""
+    task, document, storages = step.task, step.document, dict(step.storages)
+    if lacking := task.volumes.items() - template.get("volumes", {}).items():
+        from .planning import read_spec
+
+        declared = read_spec(context).buckets
+        storages |= {path: declared[name] for path, name in lacking if name in declared}
+        for path, name in lacking:
+            if name not in declared:
+                document.report(("volumes", path), f'the pool has no "{name}" here. Add it to the pool\'s "volumes".')
+    variables = {*task.envs, *task.secrets, *template.get("envs", ()), *template.get("secrets", ())}
+    buckets = settle_buckets(document, storages, ("file_mounts",), variables, infras)
+    pooled = {path: Bucket.model_validate(bucket) for path, bucket in template.get("buckets", {}).items()}
+    check_nesting(document, pooled | buckets, task.file_mounts, ("file_mounts",))
+    document.raise_problems()
+    return buckets
 
 
 def _pool_for(context: Context, task: Task, pools: Mapping[str, dict[str, Any]]) -> dict[str, Any]:
@@ -117,32 +168,44 @@ def _pool_for(context: Context, task: Task, pools: Mapping[str, dict[str, Any]])
     return pools[name]
 
 
-def _check_against(context: Context, task: Task, need: Need, pool: Mapping[str, Any]) -> None:
+def need_on(context: Context, task: Task, pool: Mapping[str, Any]) -> Need:
     name, has = pool["name"], pool["template"].get("resources", {})
+    alternatives = task.resources.alternatives()
+    differences = [{k: v for k, v in entry.canonical().items() if v != has.get(k)} for entry in alternatives]
+    agreeing = [index for index, asked in enumerate(differences) if not asked.keys() & _MUST_AGREE]
+    if not agreeing:
+        conflict = min(differences[0].keys() & _MUST_AGREE)
+        raise PoolformError(
+            f'The job asks for {conflict} "{differences[0][conflict]}", but pool "{name}" has '
+            f"{has.get(conflict, 'none')}. Remove that key, or use another pool."
+        )
+    need = need_of(task, [alternatives[index] for index in agreeing])
     if reason := why_never(need, name, pool["shapes"]):
         raise PoolformError(f"The job could never run: {reason}. Ask for less, or use another pool.")
-    unused: set[str] = set()
-    for entry in task.resources.alternatives():
-        asked = {key: value for key, value in entry.canonical().items() if value != has.get(key)}
-        if conflict := next((key for key in _MUST_AGREE if key in asked), None):
-            raise PoolformError(
-                f'The job asks for {conflict} "{asked[conflict]}", but pool "{name}" has {has.get(conflict, "none")}. '
-                "Remove that key, or use another pool."
-            )
-        unused |= asked.keys() - _TAKEN_BY_A_JOB
-    if unused:
+    unused = {key for index in agreeing for key in differences[index]} - _TAKEN_BY_A_JOB
+    if unused := unused | {f"config.{key}" for key in task.config.canonical()}:
         context.say(f'Pool "{name}" has its machines already, so these do not apply: {", ".join(sorted(unused))}.')
-    if absolute := [target for target in task.file_mounts if target.startswith("/")]:
+    return need
+
+
+def _check_paths(pool: str, infras: list[str], targets: list[str]) -> None:
+    if absolute := [target for target in targets if target.startswith("/")]:
         from ..model.infras import rules
 
-        if not all(rules(place.partition("/")[0]).absolute_mounts for place in pool["template"]["infra"]):
-            raise PoolformError(f'On pool "{name}", mounts lie in the worker\'s home. Write "~{absolute[0]}".')
+        if not all(rules(infra).absolute_mounts for infra in infras):
+            raise PoolformError(f'On pool "{pool}", mounts lie in the worker\'s home. Write "~{absolute[0]}".')
 
 
 def _upload(context: Context, task: Task) -> dict[str, str]:
-    sources = task.file_mounts | ({"~/sky_workdir": task.workdir} if task.workdir else {})
-    if not sources:
+    if not (task.file_mounts or task.workdir):
         return {}
     from ..stacks.uploads import snapshot
+    from .git_workdir import checked_out
 
-    return {target: snapshot(context.project, Path(path).expanduser(), keep=True) for target, path in sources.items()}
+    sources = {target: Path(os.path.expanduser(path)) for target, path in task.file_mounts.items()}
+    with contextlib.ExitStack() as cleanup:
+        if isinstance(task.workdir, Repository):
+            sources["~/sky_workdir"] = cleanup.enter_context(checked_out(task.workdir))
+        elif task.workdir:
+            sources["~/sky_workdir"] = Path(os.path.expanduser(task.workdir))
+        return {target: snapshot(context.project, path, keep=True) for target, path in sources.items()}

@@ -44,6 +44,22 @@ def validate(
         raise InvalidFile(problems)
 
 
+@app.command("import")
+def import_(
+    files: Annotated[list[Path], typer.Argument(help="SkyPilot's pool and volume files.")],
+    infra: Annotated[str | None, typer.Option(help="Where the pools run, whatever their files say.")] = None,
+    file: File = None,
+    stack: StackName = None,
+) -> None:
+    """Print SkyPilot pool and volume files as entries of a spec."""
+    from ..api import checking
+
+    text, notices = checking.import_files(files, infra)
+    for notice in notices:
+        say(notice)
+    print(text, end="")
+
+
 @app.command()
 def schema(
     job: Annotated[bool, typer.Option("--job", help="Of a job file instead.")] = False,

@@ -8,7 +8,7 @@ import typer
 
 from ..model.errors import PoolformError
 from . import common, jobs_text
-from .common import File, Json, StackName, Yes, open_stack, print_json, say
+from .common import File, Json, StackName, Yes, print_json, say
 
 if TYPE_CHECKING:
     from ..api import Stack
@@ -25,6 +25,12 @@ class JobEnded(Exception):
 
     def __init__(self, code: int) -> None:
         self.code = code
+
+
+def open_stack(file: Path | None, stack: str | None) -> "Stack":
+    from ..api.standalone import spec_of_jobs
+
+    return common.open_stack(spec_of_jobs(file), stack)
 
 
 def _print_log(stack: "Stack", source: int | str, follow: bool, tail: int | None = None) -> None:
@@ -59,6 +65,7 @@ def run(
     secret: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="An exported variable, kept encrypted.")
     ] = None,
+    secret_file: Annotated[list[Path] | None, typer.Option(help="An env file of secrets.")] = None,
     num_jobs: Annotated[int, typer.Option(help="Submit this many, each with its own rank.")] = 1,
     after: Annotated[list[int] | None, typer.Option(metavar="ID", help="Start once this job has succeeded.")] = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit of each attempt: 90m.")] = None,
@@ -70,31 +77,36 @@ def run(
 ) -> None:
     """Submit a job, follow its log, and exit with its code."""
     from ..api import Stack
+    from ..api.standalone import spec_to_run_in
     from ..model.job_file import read_assignments, read_env_file
 
     job_file, command = _split(words or [])
     envs = {key: value for path in env_file or () for key, value in read_env_file(path).items()}
-    target = Stack(file, stack, progress=print if dry_run else say)
-    ids = target.submit(
-        command,
-        file=job_file,
-        pool=pool,
-        infra=infra,
-        name=name,
-        priority=priority,
-        cpus=cpus,
-        memory=memory,
-        gpus=gpus,
-        num_nodes=num_nodes,
-        workdir=workdir,
-        envs=envs | read_assignments("--env", env or []),
-        secrets=read_assignments("--secret", secret or []),
-        num_jobs=num_jobs,
-        after=after or (),
-        timeout=timeout,
-        max_restarts=max_restarts,
-        dry_run=dry_run,
-    )
+    envs |= read_assignments("--env", env or [])
+    secrets = {key: value for path in secret_file or () for key, value in read_env_file(path).items()}
+    secrets |= read_assignments("--secret", secret or [])
+    with spec_to_run_in(file, job_file, infra, pool, dry_run) as spec:
+        target = Stack(spec, stack, progress=print if dry_run else say)
+        ids = target.submit(
+            command,
+            file=job_file,
+            pool=pool,
+            infra=infra,
+            name=name,
+            priority=priority,
+            cpus=cpus,
+            memory=memory,
+            gpus=gpus,
+            num_nodes=num_nodes,
+            workdir=workdir,
+            envs=envs,
+            secrets=secrets,
+            num_jobs=num_jobs,
+            after=after or (),
+            timeout=timeout,
+            max_restarts=max_restarts,
+            dry_run=dry_run,
+        )
     if detach or dry_run:
         sys.stdout.writelines(f"{id}\n" for id in ids)
         return

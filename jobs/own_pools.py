@@ -14,6 +14,9 @@ def with_own_pools(desire: Desire, wanted: Mapping[str, int], new: Mapping[str, 
     """Adds the `new` pools, and marks the workers of those that are no longer `wanted` as leaving."""
     for name, task in new.items():
         spec = PoolSpec.model_validate(task["own_pool"])
+        if not desire.intent.volumes.keys() >= set(spec.volumes.values()):
+            # An apply has deleted one since the job was submitted. The job waits until another brings it back.
+            continue
         secrets = {key: value for key, value in unseal(desire.keys, task["secrets"]).items() if key in spec.secrets}
         desire, revision = with_revision(desire, spec, {}, secrets)
         pools = desire.intent.pools | {name: Pool(revision=revision, scale=spec.workers, job=wanted[name])}

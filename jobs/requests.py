@@ -5,9 +5,12 @@ from datetime import UTC, datetime
 from typing import Any
 
 from ..model.blueprint import WorkerBlueprint
+from ..model.buckets import Bucket
+from ..stacks.bucket_orders import bucket_orders
 from ..stacks.readiness import device_ids
 from ..stacks.variables import node_variables, under_both_names, worker_variables
 from ..worker.agent import Request
+from ..worker.rclone import BucketOrder
 from .dispatcher import Live
 from .sealing import unseal
 from .tasks import StoredTask, decode_need
@@ -36,6 +39,18 @@ def job_variables(job: Any, task: int) -> dict[str, str]:
     return job.tasks[task]["envs"] | under_both_names(values) | {"POOLFORM_JOB_ID": str(job.id)}
 
 
+def _buckets(job: Any, worker: WorkerBlueprint, secrets: dict[str, str]) -> list[BucketOrder]:
+    """The pool's mounts too: the attempt brings back any that has gone, and waits for its writes to them."""
+    task: StoredTask = job.tasks[job.task]
+    own = {path: Bucket.model_validate(bucket) for path, bucket in task.get("buckets", {}).items()}
+    shared = {path: b for path, b in worker.template.buckets.items() if b.mode != "COPY" and path not in own}
+    later = {bucket["source"] for task in job.tasks[job.task + 1 :] for bucket in task.get("buckets", {}).values()}
+    orders = bucket_orders(worker, own, task["envs"] | secrets)
+    for order in orders:
+        order.update(user=task_ids(job)[job.task], last_use=order["source"] not in later, submitted_at=job.submitted_at)
+    return bucket_orders(worker, shared) + orders
+
+
 def request(
     job: Any, attempt: Live, worker: WorkerBlueprint, addresses: Sequence[str], expires_at: float | None, now: float
 ) -> Request:
@@ -50,6 +65,7 @@ def request(
         env["POOLFORM_DEADLINE"] = str(int(expires_at))
         expiry = (max(0, expires_at - ahead - now), ahead * 0.9)
     pool_secrets = {name: value for name, value in worker.secrets.items() if name not in task["envs"]}
+    secrets = unseal(worker.owner.keys, task["secrets"])
     ranks = zip(attempt.nodes, attempt.booking.devices, strict=False)
     return {
         "id": attempt.id,
@@ -63,11 +79,12 @@ def request(
             for rank, (node, devices) in enumerate(ranks)
         ],
         "env": env,
-        "secrets": pool_secrets | unseal(worker.owner.keys, task["secrets"]),
+        "secrets": pool_secrets | secrets,
         "setup": task["setup"],
         "run": task["run"],
         "files": task["files"],
-        "private": bool(task["files"] or task["setup"]),
+        "buckets": _buckets(job, worker, secrets),
+        "private": bool(task["files"] or task["setup"] or task.get("buckets")),
         "ray": attempt.booking.whole_worker,
         "timeout": decode_need(task["need"]).seconds or None,
         "expiry": expiry,

@@ -4,7 +4,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from ..model.project import OWN_POOL_PATTERN
 from ..model.quantities import approximate_size, format_duration, format_number
@@ -25,6 +25,8 @@ class StoredTask(TypedDict):
     secrets: str | None
     # The name of a manifest, by the path it is unpacked at.
     files: dict[str, str]
+    # The JSON of a `Bucket`, by its path.
+    buckets: NotRequired[dict[str, dict[str, Any]]]
     max_restarts: int
     recover_on: list[int]
     on_event: str

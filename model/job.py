@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from .fields import Duration, EnvName, Model, Several, Text, one_of
 from .resources import ResourceChoices
 from .spec import Mounts
+from .task_config import Config
 
 PRIORITIES = range(-1000, 1001)
 
@@ -51,12 +52,25 @@ def _secret_names(value: object) -> object:
     return {re.sub("^secrets:", "", str(name)): None for name in value} if isinstance(value, list) else value
 
 
+class Repository(Model):
+    url: str = Field(min_length=1, description="What git clone would be given.")
+    ref: Text = Field(default="HEAD", description="A branch, a tag or a commit.")
+
+
+def _workdir(value: object) -> object:
+    return value if isinstance(value, str | Repository | None) else Repository.model_validate(value)
+
+
 class Task(Model):
     name: Annotated[Text, AfterValidator(_job_name)] | None = Field(default=None, description="A label for the job.")
     pool: str | None = Field(default=None, description="The pool to run on.")
     resources: TaskResources = Field(default=TaskResources(), description="The least that each node must give it.")
     num_nodes: int = Field(default=1, ge=1, le=1024, description="How many nodes run it together.")
-    workdir: str | None = Field(default=None, description="A folder, from the shell's folder, to upload and run in.")
+    workdir: Annotated[str | Repository | None, BeforeValidator(_workdir)] = Field(
+        default=None, description="A folder, from the shell's folder, or a git repository, to upload and run in."
+    )
+    volumes: Mounts = Field(default={}, description="Path on the node, to the name of a volume of the spec.")
+    config: Config = Field(default=Config(), description="Settings of a worker of its own.")
     file_mounts: Mounts = Field(default={}, description="Path on the node, to a file or folder to copy there.")
     envs: dict[EnvName, Text | None] = Field(default={}, description="Variables. A null must be filled by --env.")
     secrets: Annotated[dict[EnvName, Text | None], BeforeValidator(_secret_names)] = Field(

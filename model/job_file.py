@@ -8,17 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from . import infras
+from .alternatives import PLACEMENT
 from .document import Document, read_bytes, read_documents
 from .errors import InvalidFile, PoolformError, Problem
 from .job import Task
+from .task_file import Step, read_step, sky_kind
 from .validation import validate
-
-_PLACEMENT = ("infra", "cloud", "region", "zone")
-_NOT_HONOURED = {
-    "service": "poolform runs jobs, and does not serve models. Remove this block to run the script as a job.",
-    "volumes": 'mount volumes in the pool\'s "volumes" in poolform.yaml, and remove this block.',
-    "config": "put these settings in the pool's block for its infra in poolform.yaml, and remove this one.",
-}
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,11 @@ class Overrides:
 @dataclass(frozen=True)
 class JobFile:
     name: str | None
-    tasks: list[Task]
+    steps: list[Step]
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [step.task for step in self.steps]
 
 
 def load_job(path: Path | None, overrides: Overrides | None = None) -> JobFile:
@@ -56,16 +56,14 @@ def load_job(path: Path | None, overrides: Overrides | None = None) -> JobFile:
     if len(documents) > 1 and isinstance(first := documents[0].value, dict) and first.keys() <= _HEADER_KEYS:
         header, *documents = documents
         name = _read_header(header)
-    flags = Document("the command line", None)
-    if overrides and path:
-        # Checked alone first, so that a bad flag is not blamed on a line of the file.
-        validate(flags, Task, _overridden({}, overrides), ())
-        flags.raise_problems()
-    tasks = [_read_task(document, overrides) for document in documents]
+    if overrides:
+        _check_flags(overrides)
+    steps = [_read_task(document, overrides) for document in documents]
     if problems := [problem for document in (header, *documents) if document for problem in document.problems]:
         raise InvalidFile(problems)
-    sound = [task for task in tasks if task]
-    return JobFile((overrides and overrides.name) or name or sound[0].name or (path.stem if path else None), sound)
+    sound = [step for step in steps if step]
+    name = (overrides and overrides.name) or name or sound[0].task.name or (path.stem if path else None)
+    return JobFile(name, sound)
 
 
 _HEADER_KEYS = {"name", "execution", "primary_tasks", "termination_delay", "inter_connection"}
@@ -81,33 +79,38 @@ def _read_header(header: Document) -> str | None:
     return task.name if task else None
 
 
-def _read_task(document: Document, overrides: Overrides | None) -> Task | None:
+def _check_flags(overrides: Overrides) -> None:
+    """Alone, so that a bad flag is not blamed on a line of the file."""
+    flags = Document("the command line", None)
+    step = read_step(flags, overridden({}, overrides))
+    if step and step.remarks.only_unserved:
+        flags.report(
+            ("infra",), f"poolform does not serve {overrides.infra}. Choose from: {', '.join(infras.names())}."
+        )
+    flags.raise_problems()
+
+
+def _read_task(document: Document, overrides: Overrides | None) -> Step | None:
     raw = document.value
-    if isinstance(raw, dict):
-        raw = dict(raw)
-        for key in raw.keys() & _NOT_HONOURED.keys():
-            if raw.pop(key) is not None:
-                document.report((key,), _NOT_HONOURED[key])
-        if isinstance(raw.get("pool"), dict):
-            document.report(("pool",), 'this describes a pool. Put it under "pools" in poolform.yaml.')
-            return None
-        raw = _overridden(raw, overrides) if overrides else raw
-    task = validate(document, Task, raw, ())
-    if task and not (task.run.strip() or task.setup.strip()):
+    if kind := sky_kind(raw):
+        document.report((), f'this describes a {kind}. "poolform import" prints it as an entry of poolform.yaml.')
+        return None
+    step = read_step(document, overridden(raw, overrides) if overrides and isinstance(raw, dict) else raw)
+    if step and not (step.task.run.strip() or step.task.setup.strip()):
         document.report((), 'there is nothing to run. Give a "run" script, or a command after "--".')
-    if task and overrides:
-        _check_complete(document, task)
-    return task
+    if step and overrides:
+        _check_complete(document, step.task)
+    return step
 
 
-def _overridden(raw: dict[str, Any], given: Overrides) -> dict[str, Any]:
+def overridden(raw: dict[str, Any], given: Overrides) -> dict[str, Any]:
     def over(base: object, **values: object) -> Any:
         values = {key: value for key, value in values.items() if value is not None}
         return {**(base or {}), **values} if isinstance(base, dict | None) else base
 
     resources = over(raw.get("resources"))
     if isinstance(resources, dict):
-        replaced = [*(_PLACEMENT if given.pool or given.infra else ())]
+        replaced = [*(PLACEMENT if given.pool or given.infra else ())]
         replaced += ("accelerators", "gpus") if given.gpus is not None else ()
         replaced += [key for key in ("cpus", "memory") if getattr(given, key) is not None]
         resources = _without(resources, replaced)
@@ -146,10 +149,10 @@ def _check_complete(document: Document, task: Task) -> None:
         for name, value in values.items():
             if value is None:
                 document.report((key, name), f"has no value. Export it and pass {flag} {name}.")
-    if task.workdir and not Path(task.workdir).expanduser().is_dir():
+    if isinstance(task.workdir, str) and not os.path.isdir(os.path.expanduser(task.workdir)):
         document.report(("workdir",), f'there is no folder "{task.workdir}". Paths start from the shell\'s folder.')
     for target, source in task.file_mounts.items():
-        if not Path(source).expanduser().exists():
+        if not os.path.exists(os.path.expanduser(source)):
             document.report(
                 ("file_mounts", target), f'"{source}" does not exist. Paths start from the shell\'s folder.'
             )
@@ -172,7 +175,9 @@ def read_env_file(path: Path) -> dict[str, str]:
     try:
         text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise InvalidFile([Problem(str(path), 0, "is not UTF-8 text. Save it as UTF-8.")]) from None
+        text = None
+    if text is None or "\0" in text:
+        raise InvalidFile([Problem(str(path), 0, "is not UTF-8 text. Save it as UTF-8.")])
     values: dict[str, str] = {}
     problems: list[Problem] = []
     for binding in parse_stream(io.StringIO(text, newline=None)):
@@ -180,6 +185,8 @@ def read_env_file(path: Path) -> dict[str, str]:
         line, name = binding.original.line + blank_lines, binding.key
         if binding.error or (name and (binding.value is None or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII))):
             problems.append(Problem(str(path), line, "expected NAME=VALUE. Check its quotes, or start it with #."))
+        elif name and binding.original.string.partition("=")[2].lstrip().startswith(("\u201c", "\u2018")):
+            problems.append(Problem(str(path), line, "curly quotes would be part of the value. Write straight ones."))
         elif name and values.setdefault(name, binding.value or "") != binding.value:
             problems.append(Problem(str(path), line, f"{name} was given another value above. Keep one."))
     if problems:

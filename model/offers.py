@@ -53,7 +53,7 @@ def flaws(template: Template, settings: Blocks, volumes: Mapping[str, VolumeSpec
 
 
 def _common_flaws(choice: Choice) -> Iterator[Flaw]:
-    infra = choice.place.infra
+    infra, template = choice.place.infra, choice.template
     infra_rules = rules(infra)
     if choice.provisioning not in infra_rules.provisioning:
         allowed = " or ".join(sorted(infra_rules.provisioning))
@@ -71,7 +71,7 @@ def _common_flaws(choice: Choice) -> Iterator[Flaw]:
     for path, volume in choice.volumes.items():
         if volume.infra.infra != infra:
             yield Flaw(("volumes", path), f"the volume is on {volume.infra}, but the pool on {infra}. Move one.")
-    for key, paths in (("volumes", choice.volumes), ("file_mounts", choice.template.file_mounts)):
+    for key, paths in (("volumes", choice.volumes), ("file_mounts", [*template.file_mounts, *template.buckets])):
         for path in paths:
             if path.startswith("/") and not infra_rules.absolute_mounts:
                 yield Flaw((key, path), f'on {infra}, mounts lie in the worker\'s home. Write "~{path}".')

@@ -5,11 +5,13 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from . import infras
+from .buckets import Storage
 from .fields import Model
 from .job import Task
 from .spec import Spec
 
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
+_STORAGE = {"$ref": "#/$defs/Storage"}
 
 
 def _loosened(schema: Any) -> Any:
@@ -30,6 +32,11 @@ def _with_gpus(definitions: dict[str, Any]) -> None:
             properties["gpus"] = properties["accelerators"]
 
 
+def _with_buckets(holder: dict[str, Any]) -> None:
+    mounts = holder["properties"]["file_mounts"]
+    mounts["additionalProperties"] = {"anyOf": [mounts["additionalProperties"], _STORAGE]}
+
+
 def spec_schema() -> dict[str, Any]:
     blocks: dict[str, dict[str, type[Model]]] = {"Spec": {}, "PoolSpec": {}, "VolumeSpec": {}}
     for name in infras.names():
@@ -43,6 +50,11 @@ def spec_schema() -> dict[str, Any]:
         properties = definitions[owner]["properties"]
         del properties["options"]
         properties |= {name: references[model, "validation"] for name, model in group.items() if model.model_fields}
+    del definitions["Spec"]["properties"]["buckets"], definitions["PoolSpec"]["properties"]["buckets"]
+    del definitions["Bucket"]
+    volumes = definitions["Spec"]["properties"]["volumes"]
+    volumes["additionalProperties"] = {"anyOf": [volumes["additionalProperties"], _STORAGE]}
+    _with_buckets(definitions["PoolSpec"])
     _with_gpus(definitions)
     top = definitions.pop("Spec") | {"title": "poolform.yaml", "$defs": definitions}
     return {"$schema": GenerateJsonSchema.schema_dialect} | _loosened(top)
@@ -51,5 +63,12 @@ def spec_schema() -> dict[str, Any]:
 def job_schema() -> dict[str, Any]:
     schema = Task.model_json_schema()
     schema["properties"]["event_callback"] = schema["properties"]["on_event"]
+    storage = Storage.model_json_schema()
+    schema["$defs"] |= storage.pop("$defs") | {"Storage": storage}
+    _with_buckets(schema)
     _with_gpus(schema["$defs"])
+    for name in ("TaskResources", "Alternative"):
+        older = {"type": "string", "description": "An older way to write infra."}
+        schema["$defs"][name]["properties"] |= dict.fromkeys(("cloud", "region", "zone"), older)
+    schema["$defs"]["TaskResources"]["properties"]["autostop"] = {"description": "Not needed: workers end with jobs."}
     return {"$schema": GenerateJsonSchema.schema_dialect} | schema | {"title": "A poolform job file"}

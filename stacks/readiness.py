@@ -20,6 +20,7 @@ from ..worker.agent import Request
 from ..worker.gang import Report
 from ..worker.layout import SETUP, Launch
 from . import setup_logs
+from .bucket_orders import bucket_orders
 from .connection import Connection
 from .intent import Revision
 from .uploads import uploads
@@ -152,6 +153,7 @@ class Readiness:
             "setup": "",
             "run": template.setup,
             "files": self._revision.files,
+            "buckets": bucket_orders(self._worker, template.buckets),
             "private": False,
             "ray": False,
             "timeout": template.setup_timeout,

@@ -9,13 +9,14 @@ import socket
 import threading
 import time
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from . import processes, switch
 from .environment import QUIET_RAY, job_variables
-from .files import Blobs, remove_tree
+from .files import Blobs, remove_tree, resolve_target
 from .keeper import Orders
 from .layout import SETUP, Launch, NodeFolder, RankState, ended, read_json, write_json
+from .rclone import BucketOrder
 
 _BLOB_LIFETIME = 86400
 
@@ -40,6 +41,7 @@ class Request(TypedDict):
     run: str
     # The name of a manifest, by the path it is unpacked at.
     files: dict[str, str]
+    buckets: NotRequired[list[BucketOrder]]
     # Whether it gets a home and a working folder of its own.
     private: bool
     # Whether `ray.init()` joins the worker's Ray.
@@ -116,13 +118,14 @@ class Agent:
         if request["private"]:
             home = folder / "home"
             home.mkdir()
+            own = {"~/sky_workdir", *request["files"], *(bucket["path"] for bucket in request.get("buckets", ()))}
             for entry in self._home.iterdir():
-                if entry.name != "sky_workdir" and f"~/{entry.name}" not in request["files"]:
+                if f"~/{entry.name}" not in own:
                     (home / entry.name).symlink_to(entry)
             if "~/sky_workdir" not in request["files"]:
                 shutil.copytree(self._home / "sky_workdir", home / "sky_workdir", symlinks=True)
             for target, manifest in sorted(request["files"].items()):
-                self._blobs.unpack(manifest, _resolve(target, home))
+                self._blobs.unpack(manifest, resolve_target(target, home))
         return None
 
     def _lay_out_pool(self, request: Request, rank: Rank) -> None:
@@ -134,17 +137,17 @@ class Agent:
         placed: list[Path] = []
         try:
             for target, source in rank["volumes"].items():
-                if (link := _resolve(target, self._home)) != Path(source):
+                if (link := resolve_target(target, self._home)) != Path(source):
                     link.parent.mkdir(parents=True, exist_ok=True)
                     with contextlib.suppress(OSError):
                         link.rmdir()
                     link.symlink_to(source)
                     placed.append(link)
             for target, manifest in sorted(request["files"].items()):
-                placed += self._blobs.unpack(manifest, _resolve(target, self._home))
+                placed += self._blobs.unpack(manifest, resolve_target(target, self._home))
         finally:
             # What was copied onto a volume is data from then on, and is never deleted.
-            mounts = [_resolve(target, self._home) for target in rank["volumes"]]
+            mounts = [resolve_target(target, self._home) for target in rank["volumes"]]
             write_json(record, [str(path) for path in placed if not any(m in path.parents for m in mounts)])
 
     def start(self, request: Request, rank: int, master_port: int) -> None:
@@ -167,6 +170,7 @@ class Agent:
             "expiry": request["expiry"],
             "linger": request["id"] == SETUP,
         }
+        orders["buckets"] = request.get("buckets", [])
         self._tell_daemon({"start": request["id"], "orders": orders})
 
     def _ray_env(self, request: Request, shared: dict[str, str]) -> dict[str, str]:
@@ -201,7 +205,3 @@ class Agent:
     def _tell_daemon(self, command: dict[str, Any]) -> None:
         with self._one_writer:
             self._node.tell_daemon(command)
-
-
-def _resolve(target: str, home: Path) -> Path:
-    return home / target.removeprefix("~/")

@@ -15,6 +15,12 @@ QUIET_RAY = {
     "RAY_USAGE_STATS_PROMPT_ENABLED": "0",
 }
 
+# `conda activate` works only as a function of the shell, which this one becomes at its first use.
+CONDA_FUNCTION = (
+    "declare -F conda >/dev/null || conda() { local base; base=$(command conda info --base) || return; "
+    'unset -f conda; . "$base/etc/profile.d/conda.sh"; conda "$@"; }'
+)
+
 
 def quieten_ray(home: Path) -> None:
     """Where Ray finds this file, it does not probe the clouds' metadata servers."""
@@ -24,6 +30,8 @@ def quieten_ray(home: Path) -> None:
 def job_variables(base: dict[str, str], folder: Path, prefer_image_python: bool) -> dict[str, str]:
     """`base`, with the environment in `folder` on the path."""
     env = {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "UV_SYSTEM_CERTS": "1"} | base
+    # Last, so that the machine's own conda wins.
+    env["PATH"] += f":{folder}/fallback"
     if prefer_image_python:
         return env | {"PATH": f"{env['PATH']}:{folder}/bin"}
     return env | {"PATH": f"{folder}/bin:{env['PATH']}", "VIRTUAL_ENV": str(folder)}
@@ -48,15 +56,18 @@ def build(folder: Path) -> None:
     (packages / "lent-packages.pth").write_text(f"{lent}\n")
 
     python = shlex.quote(str(folder / "bin/python"))
+    tools = str(Path(__file__).with_name("tools.py"))
     commands = {
-        "pip": f"{python} -m pip",
-        "pip3": f"{python} -m pip",
-        "ray": f"{python} -m ray.scripts.scripts",
-        "uv": shlex.quote(uv.find_uv_bin()),
+        "bin/pip": f"{python} -m pip",
+        "bin/pip3": f"{python} -m pip",
+        "bin/ray": f"{python} -m ray.scripts.scripts",
+        "bin/uv": shlex.quote(uv.find_uv_bin()),
+        "fallback/conda": shlex.join([sys.executable, "-I", tools, "run", str(folder.parent), "conda"]),
     }
+    (folder / "fallback").mkdir(exist_ok=True)
     for name, command in commands.items():
-        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / "bin" / name).chmod(0o755)
+        (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        (folder / name).chmod(0o755)
     stamp.write_text(source)
 
 

@@ -91,6 +91,10 @@ class Blobs:
         return written
 
 
+def resolve_target(target: str, home: Path) -> Path:
+    return home / target.removeprefix("~/")
+
+
 def remove_tree(folder: Path) -> None:
     """Deletes a folder even if a job made parts of it read-only. Links are not followed."""
     shutil.rmtree(folder, ignore_errors=True)

@@ -4,16 +4,22 @@ It outlives Ray, the runner and the scheduler, but not the node's daemon.
 """
 
 import contextlib
+import json
 import math
 import os
 import select
 import signal
 import subprocess
+import sys
 import time
-from typing import TypedDict
+from pathlib import Path
+from typing import NotRequired, TypedDict
 
-from . import processes
-from .layout import AttemptFolder, Outcome, RankState, ended
+from . import mounts, processes
+from .buckets import trouble_file
+from .environment import CONDA_FUNCTION
+from .layout import AttemptFolder, NodeFolder, Outcome, RankState, ended
+from .rclone import BucketOrder
 
 CANCEL = signal.SIGUSR1
 MAX_LOG_BYTES = 2 * 1024**3
@@ -21,6 +27,8 @@ KEPT_TAIL_BYTES = 1024**2
 # Seconds from SIGTERM to SIGKILL: for a job that is stopped, and for what a finished job left running.
 GRACE = 10
 LEFTOVER_GRACE = 2
+# How long the last writes of a job that was stopped may take to reach their bucket.
+FLUSH_GRACE = 120
 
 
 class Orders(TypedDict):
@@ -33,6 +41,7 @@ class Orders(TypedDict):
     expiry: tuple[float, float] | None
     # For a pool's set-up, whose servers stay up.
     linger: bool
+    buckets: NotRequired[list[BucketOrder]]
 
 
 class Log:
@@ -64,6 +73,7 @@ class Log:
 class Keeper:
     def __init__(self, folder: AttemptFolder, state: RankState, orders: Orders, daemon_alive: int) -> None:
         self._folder, self._state, self._orders = folder, state, orders
+        self._node, self._buckets = NodeFolder(folder.path.parent.parent), orders.get("buckets", [])
         # Reads end-of-file when the daemon dies.
         self._daemon_alive = daemon_alive
         self._signals, wakeup = os.pipe()
@@ -87,13 +97,38 @@ class Keeper:
         self._expiry_at = now + orders["expiry"][0] if orders["expiry"] else math.inf
 
     def run(self) -> None:
-        outcome, code = self._stages()
+        if self._orders["linger"]:
+            # Those of the last set-up.
+            mounts.release(self._node, self._folder.path.name)
+        attached = not (self._buckets and self._tend_buckets("attach"))
+        outcome, code = self._stages() if attached else (self._stopped or "failed_setup", None)
         if outcome != "succeeded" or not self._orders["linger"]:
             self._end_the_rest()
+        if self._buckets:
+            outcome, code = self._settle_buckets(outcome, code, attached)
         while select.select([self._output], [], [], 0)[0]:
             self._log.write(os.read(self._output, 1 << 16))
         self._log.finish()
-        self._record(ended(self._state, outcome, code))
+        trouble = trouble_file(self._folder)
+        detail = trouble.read_text("utf-8").rstrip(".") if code is None and trouble.exists() else ""
+        self._record(ended(self._state, outcome, code, detail))
+
+    def _settle_buckets(self, outcome: Outcome, code: int | None, attached: bool) -> tuple[Outcome, int | None]:
+        """Nothing has succeeded until its writes are in their buckets."""
+        if attached and outcome != "lost":
+            self._kill_at = time.monotonic() + FLUSH_GRACE if self._stopped else math.inf
+            if self._tend_buckets("finish" if outcome == "succeeded" else "flush") and outcome == "succeeded":
+                outcome, code = self._stopped or "failed", None
+        if self._stopped == "lost":
+            mounts.stop_all(self._node)
+        elif outcome != "succeeded" or not self._orders["linger"]:
+            mounts.release(self._node, self._folder.path.name)
+        return outcome, code
+
+    def _tend_buckets(self, verb: str) -> int:
+        command = [sys.executable, "-P", "-m", f"{__package__}.buckets", verb, self._folder.path]
+        given = json.dumps({"buckets": self._buckets, "env": self._orders["env"]}).encode()
+        return self._call(command, self._folder.path, os.environ | {processes.MARK: str(self._folder.path)}, given)
 
     def _stages(self) -> tuple[Outcome, int | None]:
         if self._orders["setup"]:
@@ -112,21 +147,27 @@ class Keeper:
     def _script(self, name: str, text: str) -> int:
         path = self._folder.path / f"{name}.sh"
         # On the script's first line, so that bash's line numbers are the user's.
-        path.write_text(f"[ ! -f ~/.bashrc ] || . ~/.bashrc; {text}\n", "utf-8")
+        path.write_text(f"[ ! -f ~/.bashrc ] || . ~/.bashrc; {CONDA_FUNCTION}; {text}\n", "utf-8")
+        return self._call(["bash", path], Path(self._orders["cwd"]), self._orders["env"])
+
+    def _call(self, command: list[str | Path], cwd: Path, env: dict[str, str], given: bytes = b"") -> int:
         output = self._log.descriptor if self._orders["linger"] else self._output_end
         try:
             shell = subprocess.Popen(
-                ["bash", path],
-                cwd=self._orders["cwd"],
-                env=self._orders["env"],
-                stdin=subprocess.DEVNULL,
+                command,
+                cwd=cwd,
+                env=env,
+                stdin=subprocess.PIPE if given else subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
-            self._log.write(f"poolform: cannot start bash: {error}\n".encode())
+            self._log.write(f"poolform: cannot start {command[0]}: {error}\n".encode())
             return 127
+        if shell.stdin:
+            with contextlib.suppress(BrokenPipeError), shell.stdin:
+                shell.stdin.write(given)
         self._shells.append(shell)
         self._childless = False
         while shell.pid not in self._codes:
@@ -173,7 +214,9 @@ class Keeper:
             self._childless = True
 
     def _tree(self) -> set[int]:
-        return processes.descendants(shell.pid for shell in self._shells)
+        """Without the mounts, which others may share, and which must take a stopped job's last checkpoint."""
+        tree = processes.descendants(shell.pid for shell in self._shells)
+        return tree - processes.marked(mounts.mounts_folder(self._node)) if self._buckets else tree
 
     def _stop(self, why: Outcome, grace: float) -> None:
         if not self._stopped:
@@ -193,7 +236,7 @@ class Keeper:
 
     def _anything_left(self) -> bool:
         if not self._childless:
-            return True
+            return not self._buckets or bool(self._tree())
         # Without a subreaper, orphans can be found only by their group.
         for shell in self._shells:
             with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -1,0 +1,98 @@
+"""One document of a SkyPilot file, as a task."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .alternatives import Remarks, respell_resources
+from .buckets import Storage
+from .document import Document
+from .job import Task
+from .mounts import read_file_mounts, staged_files
+from .task_config import without_unknown_settings
+from .validation import validate
+
+_NOT_HONOURED = {
+    "service": "poolform runs jobs, and does not serve models. Remove this block to run the script as a job.",
+    "managed_secrets": 'poolform has no store of secrets. List them under "secrets", and pass --secret NAME.',
+    "experimental": 'move the settings that poolform has into the top-level "config", and remove this block.',
+}
+# Stands for a variable that the caller has yet to fill, in a file that is only being checked.
+_UNFILLED = "unfilled"
+
+
+@dataclass(frozen=True)
+class Step:
+    """A task, with what cannot be settled until it is known where it runs."""
+
+    task: Task
+    # The buckets of its `file_mounts`, by path. Their local sources are among the task's own `file_mounts`.
+    storages: dict[str, Storage]
+    remarks: Remarks
+    document: Document
+
+
+def sky_kind(raw: Any) -> str | None:
+    """Whether it is one of SkyPilot's pool or volume files."""
+    if isinstance(raw, dict) and isinstance(raw.get("pool"), dict):
+        return "pool"
+    return "volume" if isinstance(raw, dict) and raw.keys() >= {"name", "type"} else None
+
+
+def read_step(document: Document, raw: Any) -> Step | None:
+    """None if it has problems, which are noted on the document."""
+    if not isinstance(raw, dict):
+        validate(document, Task, raw, ())
+        return None
+    raw, remarks = dict(raw), Remarks()
+    for key, advice in _NOT_HONOURED.items():
+        if raw.pop(key, None) is not None:
+            document.report((key,), advice)
+    if str(raw.pop("api_server_access", None)).lower() not in ("none", "false", "no"):
+        document.report(("api_server_access",), "there is no API server. Remove this key, or set it to false.")
+    if hints := [key for key in ("inputs", "outputs") if raw.pop(key, None)]:
+        remarks.notices.append(f"The cost of moving data is not estimated, so {' and '.join(hints)} change nothing.")
+    variables = {k: v for key in ("envs", "secrets") if isinstance(raw.get(key), dict) for k, v in raw[key].items()}
+    for key in ("file_mounts", "workdir", "volumes"):
+        raw[key] = _filled(raw.get(key), variables)
+    document.lines |= {tuple(_filled(list(path), variables)): line for path, line in document.lines.items()}
+
+    raw["resources"] = respell_resources(document, raw.get("resources"), remarks)
+    raw["config"] = without_unknown_settings(document, raw.get("config"))
+    raw["volumes"] = _volume_names(document, raw["volumes"])
+    raw["file_mounts"], storages = read_file_mounts(document, raw["file_mounts"], ("file_mounts",))
+    for target, storage in storages.items():
+        for staged, source in staged_files(target, storage).items():
+            raw["file_mounts"][staged] = source
+            document.lines["file_mounts", staged] = document.lines.get(("file_mounts", target), 0)
+    task = validate(document, Task, raw, ())
+    return Step(task, storages, remarks, document) if task else None
+
+
+def _filled(value: Any, variables: Mapping[str, Any]) -> Any:
+    """Replaces `$NAME` and `${NAME}`, in keys too. Other names stay as typed, and the caller's own are never read."""
+
+    def fill(match: re.Match[str]) -> str:
+        found = variables.get(match[1] or match[2], match[0])
+        return _UNFILLED if found is None else str(found)
+
+    if isinstance(value, list):
+        return [_filled(item, variables) for item in value]
+    if isinstance(value, dict):
+        filled = {_filled(key, variables): _filled(item, variables) for key, item in value.items()}
+        return {k: v for k, v in filled.items() if not (k in ("store", "mode", "persistent") and v == _UNFILLED)}
+    return re.sub(r"\$(?:\{(\w+)\}|(\w+))", fill, value, flags=re.ASCII) if isinstance(value, str) else value
+
+
+def _volume_names(document: Document, raw: Any) -> Any:
+    if not isinstance(raw, dict):
+        return raw
+    names: dict[str, Any] = {}
+    for target, volume in raw.items():
+        if isinstance(volume, dict) and volume.keys() != {"name"}:
+            advice = 'Declare it under "volumes" in poolform.yaml, and write its name here.'
+            document.report(("volumes", target), f"a task mounts a whole volume, by its name. {advice}")
+        else:
+            names[target] = volume["name"] if isinstance(volume, dict) else volume
+    return names

@@ -1,0 +1,135 @@
+"""One bucket, through rclone: how it is reached, and the commands that need no mount."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TypedDict
+
+from . import tools
+
+_CREDENTIALS = re.compile(r"(AWS|GOOGLE|RCLONE|SSL_CERT)_\w+|(?i:(https?|no)_proxy)")
+# With none of these an S3 bucket is read anonymously, and no metadata server is asked.
+_S3_IDENTITIES = ("AWS_ACCESS_KEY_ID", "AWS_PROFILE", "AWS_ROLE_ARN", "AWS_CONTAINER_CREDENTIALS_FULL_URI")
+_NOT_FOUND = 3
+
+
+class BucketError(Exception):
+    """In words for the user."""
+
+
+class BucketOrder(TypedDict):
+    path: str
+    source: str
+    mode: str
+    read_only: bool
+    tuning: dict[str, str]
+    create: bool
+    persistent: bool
+    upload: str | None
+    # What `credentials` picks from the variables of whoever named the bucket: the pool, or the job.
+    credentials: dict[str, str]
+    # The job's name among those that use a bucket that is not persistent, and whether this task is its last use.
+    user: str
+    last_use: bool
+    # When the job was submitted, which is the age of the files in `upload`.
+    submitted_at: float
+
+
+def credentials(variables: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if _CREDENTIALS.fullmatch(name)}
+
+
+def settings(source: str, given: Mapping[str, str], home: Path) -> dict[str, str]:
+    """rclone's variables for the store of a URL. Secrets stay off its command line, and no config file is read."""
+    if source.startswith("gs://"):
+        key_file = given.get("GOOGLE_APPLICATION_CREDENTIALS", "")
+        own = {
+            "GCS_SERVICE_ACCOUNT_CREDENTIALS": given.get("GOOGLE_CREDENTIALS", ""),
+            "GCS_SERVICE_ACCOUNT_FILE": str(home / key_file.removeprefix("~/")) if key_file else "",
+            "GCS_ENV_AUTH": "true",
+            "GCS_PROJECT_NUMBER": given.get("GOOGLE_CLOUD_PROJECT", ""),
+            "GCS_BUCKET_POLICY_ONLY": "true",
+            "GCS_NO_CHECK_BUCKET": "true",
+        }
+    else:
+        endpoint = given.get("AWS_ENDPOINT_URL_S3") or given.get("AWS_ENDPOINT_URL", "")
+        region = given.get("AWS_REGION") or given.get("AWS_DEFAULT_REGION", "")
+        known = any(map(given.get, _S3_IDENTITIES)) or (home / ".aws/credentials").exists()
+        own = {
+            "S3_PROVIDER": "Other" if endpoint else "AWS",
+            "S3_ENDPOINT": endpoint,
+            "S3_REGION": region,
+            "S3_LOCATION_CONSTRAINT": "" if endpoint or region == "us-east-1" else region,
+            "S3_ENV_AUTH": str(known).lower(),
+            "S3_NO_CHECK_BUCKET": "true",
+        }
+    variables = {f"RCLONE_{name}": value for name, value in own.items() if value}
+    return variables | {"RCLONE_CONFIG": os.devnull, "HOME": str(home)} | dict(given)
+
+
+def stores_words(log: str) -> str:
+    """The store's last error in rclone's log, which may hold the responses; or else rclone's own last line."""
+    for pattern in (r"<Code>(.*?)</Code>\s*<Message>(.*?)</Message>", r'"code": *(\d+),\s*"message": *"(.*)"'):
+        if found := re.findall(pattern, log):
+            return ": ".join(found[-1]).rstrip(".")
+    last = "".join([line for line in log.splitlines() if " DEBUG " not in line and line.strip()][-1:])
+    return re.sub(r"^[\d/]+ [\d:]+ [A-Z]+ ?: ", "", last).rstrip(".")
+
+
+class Remote:
+    def __init__(self, order: BucketOrder, root: Path, home: Path, job_env: Mapping[str, str]) -> None:
+        self.order, self._root, self._job_env = order, root, job_env
+        scheme, _, path = order["source"].partition("://")
+        self.name = f":{'gcs' if scheme == 'gs' else 's3'}:{path}"
+        self.env = {"PATH": job_env["PATH"]} | settings(order["source"], order["credentials"], home)
+
+    def program(self, name: str) -> str:
+        return shutil.which(name, path=self.env["PATH"]) or tools.fetched(self._root, name, self._job_env)
+
+    def _call(self, *words: str | Path) -> subprocess.CompletedProcess[str]:
+        command = [self.program("rclone"), *words]
+        return subprocess.run(
+            command, env=self.env, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        )
+
+    def run(self, doing: str, *words: str | Path) -> str:
+        if (done := self._call(*words)).returncode:
+            raise self._refusal(doing, done.stderr)
+        return done.stdout
+
+    def _refusal(self, doing: str, log: str) -> BucketError:
+        advice = "Check its name, and the credentials of the pool or the job."
+        return BucketError(f"{self.order['source']} cannot be {doing}: {stores_words(log)}. {advice}")
+
+    def reach(self) -> bool:
+        """Checks that it can be read, or makes it if that was asked for. Returns whether it did make it."""
+        # A folder that is not there costs one small request, however many objects the bucket has.
+        probe = self._call("lsf", "--dump=responses", "--low-level-retries=3", f"{self.name}/.poolform-probe/")
+        if probe.returncode == _NOT_FOUND and self.order["create"]:
+            checks = ("--s3-no-check-bucket=false", "--gcs-no-check-bucket=false")
+            self.run("made", "mkdir", "--dump=responses", "--retries=1", *checks, self.name)
+            return True
+        if probe.returncode:
+            raise self._refusal("read", probe.stderr)
+        return False
+
+    def upload(self, folder: Path) -> None:
+        """Keeps what has been written since the job was submitted, such as by its last attempt."""
+        moment = self.order["submitted_at"]
+        for path in folder.rglob("*"):
+            os.utime(path, (moment, moment), follow_symlinks=False)
+        self.run("written", "copy", "--transfers=16", "--update", "--use-server-modtime", folder, self.name)
+
+    def copy_to(self, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        done = self._call("copyto", "--transfers=16", self.name, target)
+        if done.returncode:
+            self.reach()
+            raise self._refusal("copied", done.stderr)
+        if "/" in self.name and not target.is_file() and not (target.is_dir() and any(target.iterdir())):
+            raise BucketError(f"there is nothing at {self.order['source']}. Check that path.")
+        if not target.exists():
+            target.mkdir()
