@@ -16,12 +16,39 @@ from .validation import validate
 PLACEMENT = ("infra", "cloud", "region", "zone")
 
 # SkyPilot has these and poolform does not. Any other name is taken for a slip of the pen.
-_OTHER_CLOUDS = {"aws", "azure", "cudo", "do", "fluidstack", "hyperbolic", "ibm", "lambda", "mithril", "oci"}
-_OTHER_CLOUDS |= {"paperspace", "primeintellect", "scp", "seeweb", "shadeform", "slurm", "vast", "verda", "vsphere"}
-# GB of each of NVIDIA's devices that clouds rent out.
-_GPU_MEMORY = {"P4": 8, "P100": 16, "T4": 16, "V100": 16, "A10": 24, "A10G": 24, "L4": 24, "RTX3090": 24}
-_GPU_MEMORY |= {"RTX4090": 24, "RTX5090": 32, "V100-32GB": 32, "A100": 40, "A40": 48, "L40": 48, "L40S": 48}
-_GPU_MEMORY |= {"RTXA6000": 48, "A100-80GB": 80, "H100": 80, "H200": 141, "B200": 180}
+_OTHER_CLOUDS = {
+    "aws",
+    "azure",
+    "cudo",
+    "do",
+    "fluidstack",
+    "hyperbolic",
+    "ibm",
+    "lambda",
+    "mithril",
+    "oci",
+    "paperspace",
+    "primeintellect",
+    "scp",
+    "seeweb",
+    "shadeform",
+    "slurm",
+    "vast",
+    "verda",
+    "vsphere",
+}
+# NVIDIA's devices that clouds rent out, by the GB that each has.
+_GPUS = {
+    8: ("P4",),
+    16: ("P100", "T4", "V100"),
+    24: ("A10", "A10G", "L4", "RTX3090", "RTX4090"),
+    32: ("RTX5090", "V100-32GB"),
+    40: ("A100",),
+    48: ("A40", "L40", "L40S", "RTXA6000"),
+    80: ("A100-80GB", "H100"),
+    141: ("H200",),
+    180: ("B200",),
+}
 _NOT_HONOURED = {
     "priority_class": 'there are no classes. Write "priority", from -1000 to 1000.',
     "local_disk": 'poolform cannot choose machines by their local disks. Name an "instance_type", or set "disk_size".',
@@ -193,7 +220,7 @@ def _by_memory(text: str) -> list[str]:
     if not match:
         return [text]
     maker, size, at_least, count = match.groups()
-    names = [name for name, has in _GPU_MEMORY.items() if has == int(size) or (at_least and has > int(size))]
+    names = [name for has in _GPUS if has == int(size) or (at_least and has > int(size)) for name in _GPUS[has]]
     if not names or (maker or "nvidia").lower() != "nvidia":
         raise ValueError(f'poolform knows no device that is "{text}". Name one, as in H100:8.')
     return [name + (count or "") for name in names]

@@ -194,7 +194,7 @@ def _software(step: Step, notices: list[str]) -> dict[str, Any]:
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value or (value == 0 and value is not False)}
+    return {key: value for key, value in values.items() if value or type(value) is int}
 
 
 def _escaped(value: Any, stand_ins: dict[str, str], top: bool = True) -> Any:

@@ -79,8 +79,8 @@ class Config(Model):
 
 def without_unknown_settings(document: Document, raw: Any, path: KeyPath = ("config",)) -> Any:
     """SkyPilot has many more settings, so one that we lack is seldom a misspelling."""
-    known = Config if len(path) == 1 else Config.model_fields[str(path[1])].annotation
-    if not isinstance(raw, dict) or known is None:
+    known: Any = Config if len(path) == 1 else Config.model_fields[str(path[1])].annotation
+    if not isinstance(raw, dict):
         return raw
     for key in raw.keys() - known.model_fields.keys():
         if raw[key] is not None:
