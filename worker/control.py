@@ -20,7 +20,7 @@ import time
 from collections.abc import Generator
 from pathlib import Path
 
-from . import environment, processes
+from . import environment, mounts, processes
 from .layout import Launch, NodeFolder, read_json, write_json
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/cuda/bin:/opt/homebrew/bin"
@@ -140,6 +140,7 @@ def _end_processes(node: NodeFolder) -> None:
             time.sleep(0.02)
     if not processes.kill_all(lambda: processes.marked(node.root)):
         raise NodeError(f"processes {sorted(processes.marked(node.root))} do not end. Look at them, then try again.")
+    mounts.stop_all(node)
     node.runner_port.unlink(missing_ok=True)
     if (info := read_json(node.info)) and Path(info["short"]).resolve() == node.root.resolve():
         Path(info["short"]).unlink()
