@@ -54,8 +54,13 @@ def test_a_worker_of_two_hosts_through_a_break_a_reboot_and_a_new_host_key(lab, 
     lab.write("id_ed25519", lab.key.private)
     off, other = lab.host("off"), lab.host("other")
     off.power_off()
-    one, two = lab.host("one"), lab.host("two")
-    project.write(pools={"lab": {"infra": "ssh", "nodes": 2, "ssh": {"hosts": logins(off, other, one, two)}}})
+    (nfs := lab.folder / "nfs").mkdir()
+    nfs.chmod(0o777)
+    one, two = (lab.host(name, volumes={"/nfs": nfs}) for name in ("one", "two"))
+    pool = {"infra": "ssh", "nodes": 2, "ssh": {"hosts": logins(off, other, one, two)}, "volumes": {"~/data": "data"}}
+    project.write(
+        pools={"lab": pool}, volumes={"data": {"infra": "ssh", "use_existing": True, "ssh": {"path": "/nfs"}}}
+    )
     project.stack.apply()
     assert [node.address for node in project.workers()["lab-0"].nodes] == [one.address, two.address]
     assert not other.path(".poolform").exists()
@@ -63,12 +68,14 @@ def test_a_worker_of_two_hosts_through_a_break_a_reboot_and_a_new_host_key(lab, 
 
     (project.folder / "note").write_text("for the second node")
     project.cli("cp", "--node", 1, "note", "lab-0:")
-    assert project.cli("ssh", "lab-0", "--node", 1, "--", "uname -n; cat note").stdout == "two\nfor the second node"
+    assert project.cli("ssh", "lab-0", "--node", 1, "--", "cp note ~/data; uname -n").stdout == "two\n"
 
     # The tunnel comes back by itself, and the job never notices.
     (job,) = project.stack.submit("until [ -e /tmp/go ]; do sleep 0.1; done; echo done")
     project.await_job(job, "RUNNING")
-    one.run("ss --kill state established sport = 22 >/dev/null")
+    connections = "ss --no-header --tcp --numeric state established sport = 22"
+    cut = set(one.run(f"{connections} --kill").split()[3::4])
+    assert cut and cut.isdisjoint(one.run(connections).split())
     for machine in (one, two):
         machine.run("touch /tmp/go")
     project.await_job(job, "SUCCEEDED", attempts=1)
@@ -87,7 +94,8 @@ def test_a_worker_of_two_hosts_through_a_break_a_reboot_and_a_new_host_key(lab, 
     with pytest.raises(PoolformError, match=r"host key of .* has changed") as refused:
         project.stack.plan()
     monkeypatch.setenv("POOLFORM_ABANDON", str(refused.value).partition("POOLFORM_ABANDON=")[2].split()[0].rstrip("."))
-    project.stack.destroy()
+    project.stack.destroy(delete_volumes=True)
+    assert (nfs / "note").read_text() == "for the second node"
     assert not one.path(".poolform").exists() and not two.path(".poolform").exists()
 
 
