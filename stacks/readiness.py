@@ -133,6 +133,9 @@ class Readiness:
         if not last or (last["tag"], last["outcome"]) != (self._revision.software, "succeeded"):
             await connection.launch("set_up", self._request(), uploads(self._project))
             await self._follow_setup(connection)
+        elif self._project.store:
+            # Whoever started it may have handed over before the team had its log.
+            await self._follow_setup(connection)
         return self._worker.offer.shape.model_copy(update=shape)
 
     def _request(self) -> Request:
