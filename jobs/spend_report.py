@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import starmap
+from operator import attrgetter
 from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Connection, case, func, select
@@ -11,7 +13,7 @@ from .schema import attempts, jobs, rentals
 Grouping = Literal["pool", "job", "user"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Line:
     # A pool, a user or a job's id. None for the idle time of all pools together.
     name: str | int | None
@@ -46,7 +48,8 @@ def _earlier(end: ColumnElement[Any], other: ColumnElement[Any] | float) -> Colu
 def report(connection: Connection, since: float, until: float, by: Grouping) -> Spend:
     start, end = _later(rentals.c.started_at, since), _earlier(rentals.c.ended_at, until)
     columns = (rentals.c.name, rentals.c.pool, rentals.c.incarnation, rentals.c.price)
-    rented = select(*columns, start.label("start"), end.label("end")).where(start < end).subquery()
+    # DISTINCT drops nothing, but keeps the database from working out these ends again for every attempt.
+    rented = select(*columns, start.label("start"), end.label("end")).where(start < end).distinct().subquery()
     priced = rented.c.price.is_not(None)
     hours = (rented.c.end - rented.c.start) / 3600
     pools = select(rented.c.pool, func.sum(hours * rented.c.price), func.sum(hours)).group_by(rented.c.pool)
@@ -54,15 +57,16 @@ def report(connection: Connection, since: float, until: float, by: Grouping) -> 
     unpriced = {pool: spent for pool, _, spent in connection.execute(pools.where(~priced))}
 
     began, ended = _later(attempts.c.started_at, rented.c.start), _earlier(attempts.c.ended_at, rented.c.end)
+    overlap = (attempts.c.started_at < rented.c.end) & (func.coalesce(attempts.c.ended_at, until) > rented.c.start)
     held = (ended - began) * attempts.c.share / 3600
     source = rented.join(
         attempts, (attempts.c.worker == rented.c.name) & (attempts.c.incarnation == rented.c.incarnation)
     )
     source = source.join(jobs, jobs.c.id == attempts.c.job) if by == "user" else source
     key = {"pool": rented.c.pool, "job": attempts.c.job, "user": jobs.c.user}[by]
-    used = select(key, func.sum(held * rented.c.price), func.sum(held)).select_from(source).where(priced, began < ended)
-    rows = sorted(connection.execute(used.group_by(key)), key=lambda row: -row[1])
-    lines = [Line(*row) for row in rows]
+    used = select(key, func.sum(held * rented.c.price), func.sum(held)).select_from(source).where(priced, overlap)
+    lines = list(starmap(Line, connection.execute(used.group_by(key)).all()))
+    lines.sort(key=attrgetter("dollars"), reverse=True)
 
     total = sum(dollars for dollars, _ in paid.values())
     if by == "pool":

@@ -69,6 +69,7 @@ def hold_back(before: Intent, after: Intent) -> tuple[Intent, dict[str, str]]:
             continue
         if price is None or spent is None:
             why = f"the price of {worker.offer if price is None else 'a running worker'} is unknown"
+            why += f"; set a price, or {_REFRESH} where the scheduler runs"
         else:
             why = f"${spent - freed:,.2f} is in use, and {name} would add ${price:,.2f}"
         reasons.setdefault(worker.pool, f"held back by the budget of ${budget:,.2f} an hour: {why}")
