@@ -41,9 +41,14 @@ def _names_infra(job_file: Path | None) -> bool:
 def spec_to_run_in(
     file: Path | None, job_file: Path | None, infra: str | None, pool: str | None, dry_run: bool
 ) -> Generator[Path | None]:
-    if not _lacks_spec(file) or pool or not (infra or _names_infra(job_file)):
+    if not _lacks_spec(file) or pool:
         yield file
         return
+    if not (infra or _names_infra(job_file)):
+        raise PoolformError(
+            "There is no poolform.yaml here or in a parent folder, and the job names no infra. "
+            'Give --infra for a worker of its own, or run "poolform init" for a pool.'
+        )
     with tempfile.TemporaryDirectory() as scratch:
         path = _spec_path()
         if not path.exists():

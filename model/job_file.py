@@ -178,6 +178,8 @@ def read_env_file(path: Path) -> dict[str, str]:
         text = None
     if text is None or "\0" in text:
         raise InvalidFile([Problem(str(path), 0, "is not UTF-8 text. Save it as UTF-8.")])
+    if not text.strip():
+        raise InvalidFile([Problem(str(path), 0, "is empty. Write NAME=VALUE lines, or leave the flag out.")])
     values: dict[str, str] = {}
     problems: list[Problem] = []
     for binding in parse_stream(io.StringIO(text, newline=None)):

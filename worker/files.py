@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 import tempfile
 import time
 from collections.abc import Iterable
@@ -69,7 +70,9 @@ class Blobs:
     def unpack(self, name: str, target: Path) -> list[Path]:
         """Writes a manifest's files under `target`, beside what is there. Returns the files and links it wrote."""
         written: list[Path] = []
-        for relative, entry in sorted(self.manifest(name).items()):
+        manifest = self.manifest(name)
+        make_folder(target.parent if manifest.get("") else target)
+        for relative, entry in sorted(manifest.items()):
             path = target / relative
             path.parent.mkdir(parents=True, exist_ok=True)
             if "chunks" not in entry and "link" not in entry:
@@ -93,6 +96,37 @@ class Blobs:
 
 def resolve_target(target: str, home: Path) -> Path:
     return home / target.removeprefix("~/")
+
+
+def make_folder(path: Path) -> None:
+    """A cloud's login user is not root but has sudo, and tasks name paths such as /data."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except PermissionError as refusal:
+        _with_sudo(refusal, "install", "-d", f"-o{os.getuid()}", f"-g{os.getgid()}", "--", path)
+    except FileExistsError:
+        # A file, which whoever writes there replaces or reports.
+        pass
+
+
+def make_link(link: Path, target: Path) -> None:
+    """In place of a link or an empty folder, if there is one."""
+    make_folder(link.parent)
+    try:
+        if link.is_symlink():
+            link.unlink()
+        elif link.is_dir():
+            link.rmdir()
+        link.symlink_to(target)
+    except PermissionError as refusal:
+        script = 'if [ -L "$1" ]; then rm "$1"; elif [ -d "$1" ]; then rmdir "$1"; fi && ln -s "$2" "$1"'
+        _with_sudo(refusal, "sh", "-c", script, "sh", link, target)
+
+
+def _with_sudo(refusal: PermissionError, *command: str | Path) -> None:
+    sudo = shutil.which("sudo")
+    if not sudo or subprocess.run([sudo, "-n", *command], stdin=subprocess.DEVNULL, capture_output=True).returncode:
+        raise refusal
 
 
 def remove_tree(folder: Path) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from . import processes
-from .files import remove_tree
+from .files import make_link, remove_tree
 from .layout import SETUP, NodeFolder, read_json, write_json
 from .rclone import BucketError, Remote, stores_words
 
@@ -57,7 +57,8 @@ class Mount:
         return os.path.ismount(self.point) and bool(processes.marked(self._folder))
 
     def join(self, remote: Remote, attempt: str, link: Path) -> None:
-        programs = remote.program("rclone"), remote.program("fusermount3")
+        # Only the system's helper, of either version, may mount for a user who is not root.
+        programs = remote.program("rclone"), remote.program("fusermount3", "fusermount")
         with _locked(self._node):
             self._users.mkdir(parents=True, exist_ok=True)
             if not self.alive():
@@ -92,7 +93,8 @@ class Mount:
             "read_only": str(order["read_only"]).lower(),
             "cache_dir": self._cache,
         } | order["tuning"]
-        path = f"{Path(fusermount).parent}:{remote.env['PATH']}"
+        make_link(self._folder / "bin/fusermount3", Path(fusermount))
+        path = f"{self._folder}/bin:{remote.env['PATH']}"
         write_json(self._record, fusermount)
         with self._log.open("wb") as log:
             process = subprocess.Popen(
@@ -129,12 +131,8 @@ class Mount:
                 return
             if os.path.exists(leads_to):
                 raise BucketError(f"{link} is taken by a volume, or by another job's bucket. Use another path.")
-            link.unlink()
         try:
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if link.is_dir():
-                link.rmdir()
-            link.symlink_to(self.point)
+            make_link(link, self.point)
         except OSError as error:
             advice = "Use a path that is new or an empty folder, such as one under ~/."
             raise BucketError(f"no bucket can be mounted at {link}: {error.strerror}. {advice}") from None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from . import tools
+from .files import make_folder
 
 _CREDENTIALS = re.compile(r"(AWS|GOOGLE|RCLONE|SSL_CERT)_\w+|(?i:(https?|no)_proxy)")
 # With none of these an S3 bucket is read anonymously, and no metadata server is asked.
@@ -86,8 +87,9 @@ class Remote:
         self.name = f":{'gcs' if scheme == 'gs' else 's3'}:{path}"
         self.env = {"PATH": job_env["PATH"]} | settings(order["source"], order["credentials"], home)
 
-    def program(self, name: str) -> str:
-        return shutil.which(name, path=self.env["PATH"]) or tools.fetched(self._root, name, self._job_env)
+    def program(self, *names: str) -> str:
+        present = (shutil.which(name, path=self.env["PATH"]) for name in names)
+        return next(filter(None, present), None) or tools.fetched(self._root, names[0], self._job_env)
 
     def _call(self, *words: str | Path) -> subprocess.CompletedProcess[str]:
         command = [self.program("rclone"), *words]
@@ -124,7 +126,9 @@ class Remote:
         self.run("written", "copy", "--transfers=16", "--update", "--use-server-modtime", folder, self.name)
 
     def copy_to(self, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(target.parent)
+        if not os.access(target.parent, os.W_OK):
+            make_folder(target)
         done = self._call("copyto", "--transfers=16", self.name, target)
         if done.returncode:
             self.reach()
