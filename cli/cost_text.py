@@ -43,7 +43,7 @@ def cost_lines(cost: "Cost") -> Iterator[str]:
 
 
 def rate_json(pools: "Sequence[PoolStatus]") -> dict[str, float | None]:
-    from ..stacks.cost import total
+    from ..model.prices import total
 
     workers = [worker for pool in pools for worker in pool.workers]
     return {"hourly": total(w.hourly_cost for w in workers), "idle_hourly": total(w.idle_hourly_cost for w in workers)}

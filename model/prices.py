@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,16 @@ class PriceList(Model):
     fetched: date
     # Dollars an hour, under keys of the infra's own choosing.
     rates: dict[str, Dollars]
+
+
+def total(amounts: Iterable[float | None]) -> float | None:
+    """Unknown if any part is."""
+    result = 0.0
+    for amount in amounts:
+        if amount is None:
+            return None
+        result += amount
+    return round(result, 4)
 
 
 def _path(infra: str) -> Path:

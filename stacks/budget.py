@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from ..model.blueprint import Offer
 from ..model.errors import PoolformError
-from .cost import Estimate, hourly_price, total
+from ..model.prices import total
+from .cost import Estimate, hourly_price
 from .intent import Intent, Worker, number
 
 _REFRESH = 'run "poolform prices --refresh"'

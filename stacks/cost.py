@@ -1,12 +1,12 @@
 """What an intent costs. Everything here is pure. Amounts are dollars, and None is unknown, which is never zero."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..model.blueprint import Offer
 from ..model.infras import rules
-from ..model.prices import Quote
+from ..model.prices import Quote, total
 from ..model.quantities import format_duration
 from .intent import Desire, Intent, Worker
 
@@ -67,15 +67,6 @@ class Cost:
     @property
     def sources(self) -> list[str]:
         return sorted({*self.before.sources, *self.after.sources})
-
-
-def total(amounts: Iterable[float | None]) -> float | None:
-    result = 0.0
-    for amount in amounts:
-        if amount is None:
-            return None
-        result += amount
-    return round(result, 4)
 
 
 def quote(intent: Intent, pool: str, offer: Offer) -> Quote:

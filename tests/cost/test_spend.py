@@ -1,5 +1,6 @@
 """Spend by pool, job and user."""
 
+import contextlib
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -14,6 +15,7 @@ from poolform.jobs.spend import is_billed
 from poolform.stacks.rollout import Status
 from tests.cost.intents import desire
 from tests.cost.ledgers import add_jobs, set_workers
+from tests.teams.servers import postgres_server
 
 START = datetime(2020, 3, 1, tzinfo=UTC)
 
@@ -23,13 +25,18 @@ def hour(number):
 
 
 @pytest.fixture
-def writing(project):
-    project.write()
-    store = Context(project.file, None, print).store
-    yield store.write
-    store.close()
+def writing(project, tmp_path_factory, request):
+    with contextlib.ExitStack() as cleanup:
+        url = None
+        if getattr(request, "param", None) == "postgres":
+            url = cleanup.enter_context(postgres_server(tmp_path_factory.mktemp("postgres"))).new_database()
+        project.write(store=url)
+        store = Context(project.file, None, print).store
+        cleanup.callback(store.close)
+        yield store.write
 
 
+@pytest.mark.parametrize("writing", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)], indirect=True)
 def test_the_lines_are_each_ones_part_and_add_up(project, writing):
     with writing() as connection:
         set_workers(connection, hour(0), {"gpu-0": 10, "odd-0": None})
