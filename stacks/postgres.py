@@ -80,7 +80,8 @@ def connect(project: Project, label: str = "poolform") -> "Connection[Any]":
     with explained(project):
         import psycopg
 
-        return psycopg.connect(autocommit=True, **_parameters(project) | {"application_name": label})
+        parameters: dict[str, Any] = _parameters(project) | {"application_name": label}
+        return psycopg.connect(autocommit=True, **parameters)
 
 
 def try_lock(connection: "Connection[Any]", project: Project, name: LockName) -> bool:
