@@ -53,7 +53,7 @@ def _install(prefix: Path, package: str) -> None:
         await rattler.install(records, target_prefix=prefix, cache_dir=cache / "packages", show_progress=False)
 
     asyncio.run(install())
-    # The system's certificates, as uv has them, so that a company's proxy works.
+    # With truststore, SSL_CERT_FILE can name the certificate of a company's proxy.
     (prefix / ".condarc").write_text("channels: [conda-forge]\nssl_verify: truststore\n")
     (prefix / ".complete").touch()
 
