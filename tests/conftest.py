@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -13,6 +14,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 os.environ |= {"POOLFORM_CACHE": str(CACHE), "PULUMI_SKIP_UPDATE_CHECK": "true", "NO_GCE_CHECK": "true"}
+# A run in the background starts with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in ("POOLFORM_STACK", "POOLFORM_FILE"):
     os.environ.pop(name, None)
 
