@@ -1,7 +1,7 @@
 """From a stack's blueprints to the components, with the networks and firewalls that its workers share."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import pulumi
 
@@ -25,6 +25,11 @@ _IAP = ("35.235.240.0/20",)
 _PRIVATE = ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16")
 
 
+def _first_pool(worker: WorkerBlueprint) -> str:
+    """The name that its pool had when it was made, so that renaming a pool changes nothing at Google."""
+    return worker.key.rpartition("-")[0]
+
+
 def _machine(worker: WorkerBlueprint, options: Options) -> GcpMachine:
     chosen, shape = worker.offer.machine, worker.offer.shape
     image_id = chosen.get("image_id", "")
@@ -43,8 +48,6 @@ def _machine(worker: WorkerBlueprint, options: Options) -> GcpMachine:
 
 
 class GcpComponents(InfraComponents):
-    plugins: ClassVar[Mapping[str, str]] = {"gcp": "pulumi-gcp"}
-
     def __init__(self, owner: Owner) -> None:
         super().__init__(owner)
         self._providers: dict[str, pulumi.ProviderResource] = {}
@@ -64,7 +67,7 @@ class GcpComponents(InfraComponents):
             network=options.vpc or self._network(project).path,
             subnet=options.subnet,
             public_address=not options.private,
-            tags=[cloud_name(self.owner.mark, worker.pool)],
+            tags=[cloud_name(self.owner.mark, _first_pool(worker))],
             labels=worker.template.labels | resources_of(worker).labels,
             service_account=options.service_account,
             startup_script=boot_script(patience) if patience else None,
@@ -144,7 +147,7 @@ class GcpComponents(InfraComponents):
         ssh_from = options.ssh_from or (_IAP if options.iap else _PRIVATE if options.jump_host else ANYWHERE)
         ports = resources_of(worker).ports
         # Named by its content, so that old and new rules can stand side by side while a change rolls through a pool.
-        name = f"support.gcp/{worker.pool}-{digest([host.project, host.network, ssh_from, ports])[:6]}"
+        name = f"support.gcp/{_first_pool(worker)}-{digest([host.project, host.network, ssh_from, ports])[:6]}"
         if name not in self._firewalls:
             self._firewalls[name] = GcpFirewall(
                 name,

@@ -19,6 +19,9 @@ _COMPUTE = {
 }
 _TPU = {"queuedResources": "TPU request", "nodes": "TPU slice"}
 
+# pulumi-gcp cannot adopt these, so one that the state lacks is a leak even if its worker is current.
+_NOT_ADOPTED = ("instance group", "instance template", "firewall rule", "network")
+
 
 def _listing(project: str, mark: str, collection: str) -> list[Json]:
     if collection in _COMPUTE:
@@ -53,7 +56,7 @@ def marked(project: str, mark: str) -> list[Marked]:
             stamp, path = _stamp(item), path_of(item.get("selfLink") or item["name"])
             if stamp is None or stamp.mark != mark or not last_part(path).startswith(prefix(mark)):
                 continue
-            kind = "volume" if noun == "disk" else "support" if stamp.incarnation is None else "worker"
+            kind = "volume" if noun == "disk" else "support" if noun in _NOT_ADOPTED else "worker"
             where = "" if "/global/" in path else f" in {path.split('/')[3]}"
             price = _hourly_price(item) if noun == "VM" else None
             found.append(Marked(kind, stamp.key, path, f"{noun} {last_part(path)}{where}", stamp.incarnation, price))

@@ -89,8 +89,8 @@ class Vms(Repairing):
     def check(self, old: Properties, new: Properties) -> None:
         same = all(old.get(key) == new.get(key) for key in new.keys() - self.updatable)
         if same and "diskGb" in new and new["diskGb"] < old["diskGb"]:
-            message = f"A disk cannot shrink from {old['diskGb']}GB to {new['diskGb']}GB. Keep its size."
-            raise CloudError(Fault.REFUSED, message)
+            message = f"A disk cannot shrink from {old['diskGb']}GB to {new['diskGb']}GB."
+            raise CloudError(Fault.REFUSED, f'{message} Keep its size, or give up its contents with "apply --replace".')
 
     def create(self, inputs: Properties) -> Existing:
         id = f"{zone_path(inputs)}/instances/{inputs['name']}"

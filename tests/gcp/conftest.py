@@ -1,12 +1,12 @@
-import os
-
 import pytest
-
-# google-auth reads this as it is imported, and would otherwise look for a metadata server.
-os.environ["NO_GCE_CHECK"] = "true"
 
 from tests.emulators.gcp import Emulator
 from tests.emulators.gcp.rig import emulated_cloud
+
+
+def pytest_configure(config):
+    # pulumi-gcp warns of its own old classes as it is imported.
+    config.addinivalue_line("filterwarnings", "ignore:gcp.compute.*has been deprecated")
 
 
 def _use(cloud, environment, monkeypatch):

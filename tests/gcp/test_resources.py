@@ -62,6 +62,7 @@ def test_a_cluster_is_one_bulk_insert_and_changes_in_place(api):
     assert [disk["sizeGb"] for disk in objects(api, "disks")] == ["200"] * 3
     with pytest.raises(CloudError, match="cannot shrink"):
         vms.change(cluster("{}", 150))
+    vms.resource.check(vms.inputs, vms.inputs | {"diskGb": 150, "name": "its-replacement"})
 
     api.vanish(api.ledger("instances")[1])
     down = vms.observe()

@@ -137,17 +137,12 @@ def test_wrong_places_are_refused(text, words):
         read(text)
 
 
-def test_plans_refuse_a_smaller_disk_and_warn_of_capacity_given_up():
-    large, small = "resources: {disk_size: 200GB}", "resources: {disk_size: 150GB}"
-    assert "cannot shrink to 150GB" in next(RULES.check_change(blueprint(large), blueprint(small)))
-    assert not list(RULES.check_change(blueprint(small), blueprint(large)))
-    assert not list(RULES.check_change(blueprint(large), blueprint(small, incarnation=2)))
-
+def test_plans_warn_of_capacity_given_up():
     flex = FLEX + "gcp: {run_duration: 1h}"
     for after in (None, blueprint(flex, incarnation=2)):
         assert "gives up the capacity" in next(RULES.warnings(blueprint(flex), after))
     assert not list(RULES.warnings(blueprint(flex), blueprint(flex + "\nlabels: {a: b}")))
-    assert not list(RULES.warnings(blueprint(large), None))
+    assert not list(RULES.warnings(blueprint(""), None))
     assert RULES.volume_price(blueprint("volumes: {/d: data}", DISK).volumes["/d"]) == 5
 
 

@@ -109,15 +109,6 @@ class GcpRules(Rules):
                 "Getting it again can take hours."
             )
 
-    def check_change(self, before: WorkerBlueprint, after: WorkerBlueprint) -> Iterator[str]:
-        if before.incarnation == after.incarnation and after.offer.place.infra == "gcp":
-            old, new = offers.boot_disk_gb(before), offers.boot_disk_gb(after)
-            if new < old:
-                yield (
-                    f"{before.key} has a disk of {old}GB, and a disk cannot shrink to {new}GB. "
-                    f'Keep its size, or give up what is on it with "apply --replace {before.key}".'
-                )
-
     def check_volume(self, volume: VolumeSpec, settings: Blocks) -> Iterator[Flaw]:
         yield from _project_flaws(settings)
         if volume.infra.zone is None:

@@ -58,7 +58,7 @@ class Emulator(Cloud):
 
     def count(self, method):
         """How often a method such as "instances.bulkInsert" was called."""
-        return sum(method_id.endswith(f".{method}") for method_id, _ in self.calls)
+        return sum(method_id.endswith(method) for method_id, _ in self.calls)
 
     def advance(self, seconds):
         with self.lock:

@@ -98,6 +98,8 @@ def _config(fields, inputs):
         value = inputs.get(field["pulumi"])
         if "fields" not in field:
             config[name] = _value_in([value] if field["flat"] and value is not None else value)
+        elif value == UNKNOWN:
+            config[name] = _UNKNOWN
         elif field["list"]:
             items = [] if value is None else [value] if field["flat"] else value
             config[name] = [_config(field["fields"], item) for item in items]
@@ -110,7 +112,7 @@ def _proposed(fields, config, prior):
     """The configuration, with what it leaves for the provider to compute taken from the old state."""
     proposed = dict(config)
     for name, field in fields.items() if prior else ():
-        if field.get("list"):
+        if field.get("list") and config[name] != _UNKNOWN:
             olds = [*(prior[name] or ()), *[None] * len(config[name])]
             proposed[name] = [
                 _proposed(field["fields"], new, old) for new, old in zip(config[name], olds, strict=False)
