@@ -45,7 +45,6 @@ def test_each_region_has_its_project():
         (pool("resources: {accelerators: H100:1}, nebius: {fabric: fabric-2}"), "Did you mean accelerators: H100:8"),
         (pool("resources: {accelerators: H100:8}, nebius: {fabric: fabric-5}"), "joins gpu-h200-sxm machines"),
         (pool("resources: {instance_type: gpu-z9_8gpu-8vcpu-64gb, network_tier: best}"), "no fabric is known"),
-        (pool("file_mounts: {/etc/x: poolform.yaml}"), "do not run as root"),
         ("volumes: {v: {infra: nebius, size: 9}}\n" + pool("nodes: 2, volumes: {/d: v}"), "attaches to one VM"),
         ("volumes: {v: {infra: nebius/eu-west1, size: 9}}\n" + pool("volumes: {/d: v}"), "different projects"),
     ],

@@ -86,11 +86,6 @@ class NebiusRules(Rules):
         for path, volume in choice.volumes.items():
             if project_of(volume.infra, volume.options, choice.settings) != project:
                 yield Flaw(("volumes", path), "the disk and the pool are in different projects. Move one.")
-        if not (resources.image_id or "").startswith("docker:"):
-            writable = ("~/", "/tmp/", *(f"{path}/" for path in template.volumes))
-            for path in template.file_mounts:
-                if not path.startswith(writable):
-                    yield Flaw(("file_mounts", path), f'on Nebius, jobs do not run as root. Write "~{path}".')
 
     def offers(self, choice: Choice) -> Iterator[Offer]:
         resources = choice.resources
