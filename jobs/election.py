@@ -62,8 +62,7 @@ def foremost(project: Project) -> Member | None:
 def ring(project: Project) -> bool:
     """Has the leader look at the store. False if there is none, and no candidate."""
     with _session(project) as connection:
-        connection.execute("SELECT pg_notify(%s, '')", [postgres.schema_name(project)])
-        return any(postgres.holders(connection, project, role) for role in ("leader", "candidate"))
+        return postgres.ring(connection, project)
 
 
 def tell(project: Project, message: Message) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import selectors
 import time
 import uuid
 from collections.abc import Generator, Iterable, Iterator
@@ -139,7 +140,8 @@ def _postgres(project: Project) -> Store:
             connection.execute(f"SET search_path = {own}; SET idle_in_transaction_session_timeout = '30s'".encode())
         return connection
 
-    engine = create_engine("postgresql+psycopg://", creator=connect, pool_pre_ping=True, max_overflow=-1)
+    engine = create_engine("postgresql+psycopg://", creator=connect, max_overflow=-1)
+    event.listen(engine, "checkout", _discard_if_closed)
     turn = f"SELECT pg_advisory_xact_lock({postgres.lock_key(project, 'migration')})"
     beginnings = _Beginnings(
         read="BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
@@ -147,6 +149,13 @@ def _postgres(project: Project) -> Store:
         migrate=f"BEGIN ISOLATION LEVEL READ COMMITTED; {turn}; CREATE SCHEMA IF NOT EXISTS {own}",
     )
     return Store(engine, name, beginnings)
+
+
+def _discard_if_closed(connection: Any, *_: Any) -> None:
+    """A server says nothing on an idle connection but goodbye. Unlike a ping, looking for that takes no round trip."""
+    with selectors.DefaultSelector() as selector:
+        if connection.closed or (selector.register(connection, selectors.EVENT_READ) and selector.select(0)):
+            raise exc.DisconnectionError
 
 
 _STACK = select(schema.stack)

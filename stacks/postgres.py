@@ -1,6 +1,7 @@
 """Connections to the team's Postgres, and its advisory locks. A lock ends with its session, so none goes stale."""
 
 import contextlib
+import functools
 import hashlib
 import re
 from collections.abc import Generator
@@ -16,12 +17,15 @@ LockName = Literal["update", "leader", "candidate", "migration"]
 
 # A URL's own values win. With these, a server that has vanished is noticed in seconds and not in hours.
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 15_000}
-_HOLDERS = """
-    SELECT application_name, backend_start FROM pg_locks JOIN pg_stat_get_activity(NULL) USING (pid)
-    WHERE locktype = 'advisory' AND granted AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = %s
-      AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
-    ORDER BY pid
+_HELD = """
+    locktype = 'advisory' AND granted AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) IN (%s, %s)
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
+_HOLDERS = f"""
+    SELECT application_name, backend_start FROM pg_locks JOIN pg_stat_get_activity(NULL) USING (pid)
+    WHERE {_HELD} ORDER BY pid
+"""
+_RING = f"SELECT EXISTS (SELECT FROM pg_locks WHERE {_HELD}), pg_notify(%s, '')"
 
 
 class StoreError(PoolformError):
@@ -57,6 +61,7 @@ def _parameters(project: Project) -> dict[str, Any]:
     )
 
 
+@functools.cache
 def describe(project: Project) -> str:
     """Without the password."""
     parameters = _parameters(project)
@@ -90,4 +95,10 @@ def try_lock(connection: "Connection[Any]", project: Project, name: LockName) ->
 
 def holders(connection: "Connection[Any]", project: Project, name: LockName) -> list[tuple[str, Any]]:
     """The label of each, and when it connected, which only its own role may see."""
-    return connection.execute(_HOLDERS, [lock_key(project, name)]).fetchall()
+    return connection.execute(_HOLDERS, [lock_key(project, name), None]).fetchall()
+
+
+def ring(connection: "Connection[Any]", project: Project) -> bool:
+    """Notifies the stack's schedulers, and tells whether there are any, in one round trip."""
+    keys = lock_key(project, "leader"), lock_key(project, "candidate")
+    return connection.execute(_RING, [*keys, schema_name(project)]).fetchall()[0][0]
