@@ -65,12 +65,13 @@ def read_documents(path: Path) -> list[Document]:
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = MAX_DEPTH + 2
     yaml.composer.warn_double_anchors = False
+    content = read_bytes(path)
     try:
-        roots: list[Node] = list(yaml.compose_all(read_bytes(path)))
+        roots: list[Node] = list(yaml.compose_all(content))
     except MaxDepthExceededError:
         raise InvalidFile([Problem(name, 0, f"is nested more than {MAX_DEPTH} levels deep.")]) from None
     except MarkedYAMLError as error:
-        raise InvalidFile([_syntax_problem(name, error)]) from None
+        raise InvalidFile([_syntax_problem(name, error, content)]) from None
     except YAMLError as error:
         cause = str(error).splitlines()[0]
         raise InvalidFile([Problem(name, 0, f"is not UTF-8 text ({cause}). Save it as UTF-8.")]) from None
@@ -82,12 +83,15 @@ def read_documents(path: Path) -> list[Document]:
     return [document for document in documents if document.value is not None]
 
 
-def _syntax_problem(name: str, error: MarkedYAMLError) -> Problem:
+def _syntax_problem(name: str, error: MarkedYAMLError, content: bytes) -> Problem:
     cause = f"{error.context or ''} {error.problem or ''}".strip()
     if "'\\t'" in cause:
         cause += ". Indent with spaces, not tabs"
     elif "flow" in cause and "'{'" in cause:
         cause += '. Inside {...} or [...], put quotes around "${VAR}"'
+    elif (position := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+        line = content[:position].count(b"\n") + 1
+        cause += f". Line {line} has a no-break space: type a plain one"
     mark = error.problem_mark or error.context_mark
     return Problem(name, mark.line + 1 if mark else 0, f"not valid YAML: {cause}.")
 

@@ -16,7 +16,7 @@ from poolform.jobs.dispatcher import Berth, Dispatcher, Ended
 from poolform.jobs.lifecycle import UNFINISHED
 from poolform.jobs.placement import Capacity, Need, Want
 from poolform.jobs.queue import Selection
-from poolform.jobs.store import Store, StoreError
+from poolform.jobs.store import Store, StoreError, _Beginnings
 from poolform.jobs.tasks import decode_booking, decode_need, encode_need
 
 CAPACITY = Capacity(nodes=2, cpus=4000, memory=16, accelerator="H100", devices=4)
@@ -39,8 +39,9 @@ def task(need, **fields):
 
 def memory_store():
     engine = create_engine("sqlite://", poolclass=StaticPool, connect_args={"isolation_level": None})
-    store = Store(engine, "memory")
+    store = Store(engine, "memory", _Beginnings("BEGIN", "BEGIN", "BEGIN"))
     with store.write() as connection:
+        store._migrate(connection)
         pool = {"name": "pool", "infra": "local", "state": "READY", "halted": False, "min_workers": 3, "max_workers": 3}
         connection.execute(insert(schema.pools).values(pool | {"shapes": [SHAPE], "template": {}}))
     return store, engine

@@ -156,6 +156,7 @@ MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [{f'*a{n - 1}, ' *
         ("a: " + "[" * 5000, "nested more than"),
         ("name: é".encode("latin-1"), "Save it as UTF-8"),
         ("pools:\n\tdev: 1", "not tabs"),
+        ("name:\N{NO-BREAK SPACE}a\npools: {}", "Line 1 has a no-break space"),
         ("a: {b: ${C}}", "put quotes"),
         ("", "expected keys"),
         ("- a", "expected keys"),
