@@ -87,7 +87,7 @@ async def write(
             for key in sorted(state.unsettled(desire.intent)):
                 coming = key in desire.intent.workers or key.removeprefix("volume.") in desire.intent.volumes
                 context.say(News(key, "PROVISIONING" if coming else "deleting"))
-            errors = await update(project, state, desire, writer)
+            errors = await update(project, state, desire, writer, _reach(context, state, desire))
             generation = state.intent.generation + (desire.intent != state.intent)
             break
         except Superseded:
@@ -103,6 +103,13 @@ async def write(
     if errors and (await read_state(project)).intent.generation < generation:
         raise PoolformError(describe_errors(errors))
     return asked, errors
+
+
+def _reach(context: Context, state: State, desire: Desire) -> set[str] | None:
+    """While jobs run, the engine may touch only what is known to need it, whatever else it would find to change."""
+    with context.store.read() as connection:
+        is_busy = bool(roster.running_jobs(connection))
+    return state.unsettled(desire.intent) if is_busy and desire.intent.workers else None
 
 
 def _awaiting_change(desire: Desire) -> set[str]:

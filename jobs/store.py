@@ -46,7 +46,7 @@ class Store:
         store = _postgres(project) if project.store else _sqlite(project)
         if store._version != schema.VERSION:
             with store._transaction(store._beginnings.migrate) as connection:
-                store._migrate(connection)
+                store._migrate(connection, _last_logged_job(project))
             store._version = schema.VERSION
         return store
 
@@ -93,7 +93,7 @@ class Store:
             cause = str(error.orig).partition("\n")[0]
             raise StoreError(f"The job store {self._name} cannot be used: {cause}.") from error
 
-    def _migrate(self, connection: Connection) -> None:
+    def _migrate(self, connection: Connection, last_job: int) -> None:
         from alembic import command
         from alembic.config import Config
 
@@ -103,7 +103,7 @@ class Store:
         config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
         command.upgrade(config, "head")
         if not connection.execute(select(schema.stack)).first():
-            counters = dict.fromkeys(("last_job", "epoch", "asked", "answered"), 0)
+            counters = dict.fromkeys(("epoch", "asked", "answered"), 0) | {"last_job": last_job}
             connection.execute(insert(schema.stack).values(id=uuid.uuid4().hex, settled=True, **counters))
 
     def stack(self) -> AnyRow:
@@ -112,6 +112,11 @@ class Store:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+def _last_logged_job(project: Project) -> int:
+    """A store that replaces a lost one must not give out ids whose logs are still here."""
+    return max((int(path.name) for path in (project.folder / "logs").glob("*") if path.name.isdecimal()), default=0)
 
 
 def _sqlite(project: Project) -> Store:

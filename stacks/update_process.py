@@ -107,6 +107,9 @@ def main() -> None:
         result = _update(json.load(sys.stdin))
     except PoolformError as error:
         result = {"errors": {"": str(error)}}
+    except Exception as error:
+        # An ordinary exit would wait for the SDK's threads for ever, with the stack's lock held.
+        result = {"errors": {"": f"the update failed: {error!r}"}}
     json.dump(result, answer)
     answer.flush()
     # The SDK's threads may still be waiting on an engine that has gone.

@@ -29,7 +29,10 @@ def quieten_ray(home: Path) -> None:
 
 def job_variables(base: dict[str, str], folder: Path, prefer_image_python: bool) -> dict[str, str]:
     """`base`, with the environment in `folder` on the path."""
-    env = {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "UV_SYSTEM_CERTS": "1"} | base
+    env = {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | base
+    # uv should trust what the machine trusts, but a bare image may have no certificates.
+    if Path("/etc/ssl/certs/ca-certificates.crt").exists():
+        env.setdefault("UV_SYSTEM_CERTS", "1")
     # Last, so that the machine's own conda wins.
     env["PATH"] += f":{folder}/fallback"
     if prefer_image_python:
