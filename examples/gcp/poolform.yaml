@@ -33,7 +33,7 @@ pools:
     resources: {instance_type: a3-highgpu-1g}
     gcp: {provisioning_model: SPOT, confidential: TDX}
 
-  # A slice of four hosts. A job with "--num-nodes 4" runs on them all.
+  # A slice of four hosts. A job that asks for no resources runs on them all.
   tpu:
     infra: gcp/us-west4/us-west4-a
     workers: {max: 1}
