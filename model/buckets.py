@@ -52,25 +52,25 @@ Figure = Annotated[Text, AfterValidator(_figure)] | None
 
 
 class Access(Model):
-    read_only: bool = False
+    read_only: bool = Field(default=False, description="Refuse writes.")
 
 
 class Tuning(Access):
     """Each is the rclone flag of the same name."""
 
-    transfers: Figure = None
-    buffer_size: Figure = None
-    vfs_cache_max_size: Figure = None
-    vfs_cache_max_age: Figure = None
-    vfs_read_ahead: Figure = None
-    vfs_read_chunk_size: Figure = None
-    vfs_read_chunk_streams: Figure = None
-    vfs_write_back: Figure = None
+    transfers: Figure = Field(default=None, description="Files uploaded at once.")
+    buffer_size: Figure = Field(default=None, description="Memory for each open file.")
+    vfs_cache_max_size: Figure = Field(default=None, description="The cache's size on disk. The default is 10G.")
+    vfs_cache_max_age: Figure = Field(default=None, description="How long an unused file stays in the cache.")
+    vfs_read_ahead: Figure = Field(default=None, description="How far to read ahead, onto the disk.")
+    vfs_read_chunk_size: Figure = Field(default=None, description="The size of each request for a part of a file.")
+    vfs_read_chunk_streams: Figure = Field(default=None, description="Parts of a file read at once.")
+    vfs_write_back: Figure = Field(default=None, description="From closing a file to its upload. The default is 1s.")
 
 
 class MountConfig(Model):
-    mount: Access = Access()
-    mount_cached: Tuning = Tuning()
+    mount: Access = Field(default=Access(), description="For either way of mounting.")
+    mount_cached: Tuning = Field(default=Tuning(), description="For MOUNT_CACHED: rclone's flags of the same names.")
 
 
 class Bucket(Model):
@@ -94,10 +94,15 @@ class Storage(Model):
         default=None, description="A bucket to make if it is missing."
     )
     source: Several[Annotated[str, AfterValidator(lambda text: _url(text) if is_url(text) else text)]] = Field(
-        default=(), description="The URL of a bucket that exists, or local paths to upload to the one named."
+        default=(), description="The URL of a bucket that exists. In a job, with name, local paths to upload."
     )
-    store: Annotated[str, AfterValidator(_store)] | None = Field(default=None, description="gcs, s3, r2 and so on.")
-    mode: Mode = Field(default="MOUNT", description="MOUNT, MOUNT_CACHED or COPY.")
+    store: Annotated[str, AfterValidator(_store)] | None = Field(
+        default=None, description="Where the named bucket is: gcs, s3, r2, nebius, coreweave or vastdata."
+    )
+    mode: Mode = Field(
+        default="MOUNT",
+        description="MOUNT caches writes, MOUNT_CACHED reads too. COPY downloads before setup and uploads nothing.",
+    )
     persistent: bool = Field(default=True, description="false deletes a bucket that the job made, once it succeeds.")
     type: Annotated[str, one_of("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW")] | None = (
         Field(default=None, description="Those that end in _RO are mounted read-only.")

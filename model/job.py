@@ -71,7 +71,7 @@ class Task(Model):
     )
     volumes: Mounts = Field(default={}, description="Path on the node, to the name of a volume of the spec.")
     config: Config = Field(default=Config(), description="Settings of a worker of its own.")
-    file_mounts: Mounts = Field(default={}, description="Path on the node, to a file or folder to copy there.")
+    file_mounts: Mounts = Field(default={}, description="Path on the node, to a file, a folder or a bucket.")
     envs: dict[EnvName, Text | None] = Field(default={}, description="Variables. A null must be filled by --env.")
     secrets: Annotated[dict[EnvName, Text | None], BeforeValidator(_secret_names)] = Field(
         default={}, description="Variables that are kept encrypted. A null must be filled by --secret.", repr=False

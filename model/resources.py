@@ -11,9 +11,9 @@ from .place import PlaceField
 class AcceleratorArgs(Model):
     """Settings of a TPU slice."""
 
-    runtime_version: str | None = None
-    tpu_vm: bool = True
-    gcp_queued_resource: bool = False
+    runtime_version: str | None = Field(default=None, description="The TPU software. The default suits the slice.")
+    tpu_vm: bool = Field(default=True, description="false is refused: Google has retired that architecture.")
+    gcp_queued_resource: bool = Field(default=False, description="Wait for capacity where a create would fail.")
 
 
 def _one_accelerator(data: dict[str, Any]) -> dict[str, Any]:

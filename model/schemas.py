@@ -29,7 +29,7 @@ def _loosened(schema: Any) -> Any:
 def _with_gpus(definitions: dict[str, Any]) -> None:
     for definition in definitions.values():
         if "accelerators" in (properties := definition.get("properties", {})):
-            properties["gpus"] = properties["accelerators"]
+            properties["gpus"] = properties["accelerators"] | {"description": "Another name for accelerators."}
 
 
 def _with_buckets(holder: dict[str, Any]) -> None:
@@ -49,7 +49,11 @@ def spec_schema() -> dict[str, Any]:
     for owner, group in blocks.items():
         properties = definitions[owner]["properties"]
         del properties["options"]
-        properties |= {name: references[model, "validation"] for name, model in group.items() if model.model_fields}
+        properties |= {
+            name: references[model, "validation"] | {"description": f"What only {name} understands."}
+            for name, model in group.items()
+            if model.model_fields
+        }
     del definitions["Spec"]["properties"]["buckets"], definitions["PoolSpec"]["properties"]["buckets"]
     del definitions["Bucket"]
     volumes = definitions["Spec"]["properties"]["volumes"]
@@ -62,7 +66,9 @@ def spec_schema() -> dict[str, Any]:
 
 def job_schema() -> dict[str, Any]:
     schema = Task.model_json_schema()
-    schema["properties"]["event_callback"] = schema["properties"]["on_event"]
+    schema["properties"]["event_callback"] = schema["properties"]["on_event"] | {
+        "description": "Another name for on_event."
+    }
     storage = Storage.model_json_schema()
     schema["$defs"] |= storage.pop("$defs") | {"Storage": storage}
     _with_buckets(schema)

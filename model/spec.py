@@ -46,23 +46,23 @@ class Template(Model):
     """What each worker of a pool is built from."""
 
     infra: Annotated[Several[PlaceField], Field(min_length=1)] = Field(
-        description="Where the workers run, or a list of places to try in order."
+        description="Where the workers run, as INFRA[/REGION[/ZONE]], or a list of places to try in order."
     )
     nodes: int = Field(default=1, ge=1, le=1024, description="Machines in each worker.")
     provisioning: Annotated[
         Several[Annotated[Provisioning, one_of("on-demand", "spot", "flex-start")]], Field(min_length=1)
-    ] = Field(default=("on-demand",), description="on-demand, spot, flex-start, or a list to try in order.")
+    ] = Field(default=("on-demand",), description="How machines are bought, or a list of ways to try in order.")
     resources: ResourceChoices = Field(default=ResourceChoices(), description="What each node has.")
     labels: dict[str, Text] = Field(default={}, description="Labels for the cloud's objects.")
     volumes: Mounts = Field(default={}, description="Path on the node, to the name of a volume.")
     setup: str = Field(default="", description="A bash script, run on each node, and again when it changes.")
     setup_timeout: Duration = Field(default=3600.0, description="How long setup may take.")
-    envs: dict[EnvName, Text] = Field(default={}, description="Variables for setup and for every job.")
+    envs: dict[EnvName, Text] = Field(default={}, description="Variables for setup and every job. Plans show them.")
     secrets: Annotated[
         Several[EnvName], BeforeValidator(_secret_names), AfterValidator(lambda names: tuple(sorted(set(names))))
     ] = Field(default=(), description="Names of variables to read from the environment at apply, and keep encrypted.")
     workdir: str | None = Field(default=None, description="A folder, relative to the spec, to copy to ~/sky_workdir.")
-    file_mounts: Mounts = Field(default={}, description="Path on the node, to a file or folder to copy there.")
+    file_mounts: Mounts = Field(default={}, description="Path on the node, to a file, a folder or a bucket.")
     # What `file_mounts` and `volumes` name that is a bucket, by the path on the node.
     buckets: dict[str, Bucket] = {}
     options: Blocks = {}
@@ -122,7 +122,7 @@ class PoolSpec(Template):
 
 
 class VolumeSpec(Model):
-    infra: PlaceField = Field(description="Where the volume is.")
+    infra: PlaceField = Field(description="Where the volume is. It never moves.")
     size: Size | None = Field(default=None, description="It can grow, but never shrink.")
     use_existing: bool = Field(default=False, description="Adopt the volume of this name, and never delete it.")
     labels: dict[str, Text] = Field(default={}, description="Labels for the cloud's object.")

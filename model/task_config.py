@@ -21,8 +21,10 @@ class ManagedInstanceGroup(Model):
 
 class GcpConfig(Model):
     managed_instance_group: ManagedInstanceGroup | None = Field(default=None, description="Asks for flex-start.")
-    vpc_name: str | None = None
-    subnet_names: Annotated[Several[str], Field(max_length=1)] = ()
+    vpc_name: str | None = Field(default=None, description="An existing network.")
+    subnet_names: Annotated[Several[str], Field(max_length=1)] = Field(
+        default=(), description="One subnetwork of that network."
+    )
 
 
 def _shell_words(options: tuple[str, ...]) -> tuple[str, ...]:
@@ -38,13 +40,13 @@ class DockerConfig(Model):
 
 
 class Kueue(Model):
-    local_queue_name: str | None = None
+    local_queue_name: str | None = Field(default=None, description="A LocalQueue to wait in.")
 
 
 class KubernetesConfig(Model):
     pod_config: FreeForm = Field(default={}, description="A pod's metadata and spec, merged over poolform's.")
     provision_timeout: Duration | None = Field(default=None, description="Seconds that pods may wait for a node.")
-    kueue: Kueue = Kueue()
+    kueue: Kueue = Field(default=Kueue(), description="For clusters that have Kueue.")
 
 
 def _splittable(docker: DockerConfig) -> DockerConfig:
@@ -53,9 +55,11 @@ def _splittable(docker: DockerConfig) -> DockerConfig:
 
 
 class Config(Model):
-    gcp: GcpConfig = GcpConfig()
-    docker: Annotated[DockerConfig, AfterValidator(_splittable)] = DockerConfig()
-    kubernetes: KubernetesConfig = KubernetesConfig()
+    gcp: GcpConfig = Field(default=GcpConfig(), description="For a worker on gcp.")
+    docker: Annotated[DockerConfig, AfterValidator(_splittable)] = Field(
+        default=DockerConfig(), description="For containers on gcp, nebius and ssh."
+    )
+    kubernetes: KubernetesConfig = Field(default=KubernetesConfig(), description="For a worker on kubernetes.")
 
     def blocks(self, infras: Collection[str]) -> Blocks:
         """Only those of these infras."""

@@ -15,7 +15,9 @@ _MOST_GPUS = 16
 
 class Options(Model):
     simulate_accelerators: bool = Field(default=False, description="Offer accelerators that this machine lacks.")
-    devices: tuple[int, ...] = Field(default=(), description="The GPUs to share out, by index. The default is all.")
+    devices: tuple[int, ...] = Field(
+        default=(), description="The GPUs that this pool may use, by index. The default is all."
+    )
 
 
 def stated_shape(resources: Resources, nodes: int) -> Shape:

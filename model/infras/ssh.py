@@ -40,7 +40,9 @@ class Options(Model):
     hosts: Several[Annotated[str, AfterValidator(_login)]] = Field(
         default=(), description="[USER@]HOST[:PORT], or names from your SSH config. Grouped in order by nodes."
     )
-    identity_file: FullPath | None = Field(default=None, description="The private key to log in with.")
+    identity_file: FullPath | None = Field(
+        default=None, description="The private key to log in with. The default is your config's or agent's."
+    )
     config_file: FullPath | None = Field(default=None, description="An SSH config to read in place of ~/.ssh/config.")
     folder: FullPath = Field(default="~/.poolform", description="Where poolform keeps its files on each host.")
     addresses: dict[str, Annotated[str, AfterValidator(_address)]] = Field(

@@ -61,12 +61,16 @@ class Options(Model):
     )
     image: str | None = Field(default=None, description="The VM's image, where image_id names a container.")
     run_options: Several[Text] = Field(default=(), description="Further words for docker run.")
-    disk_type: CloudName | None = Field(default=None, description="The boot disk's type, such as pd-ssd.")
+    disk_type: CloudName | None = Field(default=None, description="The boot disk's type, in place of disk_tier.")
     service_account: (
         Annotated[str, _matching(r"default|[^@\s]+@[^@\s]+", 'a service account. Write its email, or "default"')] | None
-    ) = Field(default=None, description="The identity that the machines have.")
-    reservation: NameOrPath | None = Field(default=None, description="The reservation to take the machines from.")
-    vpc: NameOrPath | None = Field(default=None, description="An existing network. The default is one of our own.")
+    ) = Field(
+        default=None, description='An email, or "default". Without it VMs have no identity, and TPUs the project\'s.'
+    )
+    reservation: NameOrPath | None = Field(default=None, description="Where on-demand machines come from.")
+    vpc: NameOrPath | None = Field(
+        default=None, description="An existing network, by name or path. The default is the stack's own."
+    )
     subnet: NameOrPath | None = Field(default=None, description="A subnetwork of that network.")
     iap: bool = Field(default=False, description="No public addresses: reach the VMs through Identity-Aware Proxy.")
     jump_host: Annotated[str, AfterValidator(_login)] | None = Field(

@@ -33,12 +33,13 @@ class Settings(Namespaced):
 
 class Options(Settings):
     node_selector: dict[str, Text] = Field(default={}, description="Labels that a node must have.")
-    gpu_resource: str = Field(default="nvidia.com/gpu", description="The resource that counts GPUs.")
+    gpu_resource: str = Field(default="nvidia.com/gpu", description="The resource and taint of GPUs.")
     image_pull_secret: ObjectName | None = Field(default=None, description="A Secret that exists in the namespace.")
     queue: ObjectName | None = Field(default=None, description="A Kueue LocalQueue to wait in.")
-    run_duration: Duration | None = Field(default=None, description="How long queued flex-start nodes are kept.")
+    run_duration: Duration | None = Field(default=None, description="With queue, how long GKE keeps flex-start nodes.")
     provision_timeout: Duration | None = Field(
-        default=None, description="How long pods may wait for a node before the next place is tried."
+        default=None,
+        description="How long pods may wait for a node before the next place is tried. The default is no limit.",
     )
     pod_config: FreeForm = Field(default={}, description="A pod's metadata and spec, merged over poolform's.")
 

@@ -29,7 +29,9 @@ class Options(InProject):
 
 
 class VolumeOptions(InProject):
-    type: Annotated[DiskType, one_of(*get_args(DiskType))] = Field(default="network-ssd", description="Of the disk.")
+    type: Annotated[DiskType, one_of(*get_args(DiskType))] = Field(
+        default="network-ssd", description="The disk's type."
+    )
 
 
 def project_of(place: Place, blocks: Blocks, settings: Blocks) -> str | None:
