@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import dataclasses
 import os
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -92,7 +91,7 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
         from ..stacks.proposal import propose
 
         proposed = propose(desire, wish)
-        drain_by = None if drain_seconds is None else time.time() + drain_seconds
+        drain_by = None if drain_seconds is None else context.store.now() + drain_seconds
         return proposed.with_intent(proposed.intent.model_copy(update={"drain_by": drain_by}))
 
     async def run() -> None:

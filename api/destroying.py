@@ -98,4 +98,4 @@ async def _tear_down(context: Context, planned: planning.Planned, force: bool, d
             service.stop(project)
             roster.clear(store)
             with store.write() as connection:
-                spend.follow(connection, time.time())
+                spend.follow(connection, store.now())

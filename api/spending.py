@@ -32,11 +32,12 @@ def spend(context: Context, since: Moment, until: Moment | None, by: str) -> "Sp
 
     if by not in ("pool", "job", "user"):
         raise PoolformError(f'Spend cannot be shown by "{by}".{suggest(by, ("pool", "job", "user"))}')
-    now = time.time()
+    store = context.existing_store
+    now = store.now() if store else time.time()
     start, end = _seconds("--since", since, now), now if until is None else min(now, _seconds("--until", until, now))
     if start >= end:
         raise PoolformError("The period is empty. --since must be in the past, and before --until.")
-    if not (store := context.existing_store):
+    if not store:
         raise PoolformError(f"There is no job store of {context.project} here, so no spend is on record. Apply first.")
     with store.read() as connection:
         return report(connection, start, end, by)

@@ -45,7 +45,8 @@ class Attendant:
         self.worker, self.revision, self.up, self.links = worker, revision, up, links
         # As measured, from when it first became ready.
         self.shape: Shape | None = None
-        self.ready_at = time.time()
+        # Both times are by the monotonic clock.
+        self.ready_at = time.monotonic()
         self.trouble: str | None = None
         # Why it cannot be made ready. Only `retry` or a new attendant tries again.
         self.failure: str | None = None
@@ -70,7 +71,7 @@ class Attendant:
             except Exception as error:
                 if not isinstance(error, PoolformError):
                     log.exception("%s could not be made ready", self.worker.blueprint.key)
-                self.failure, self.failed_at = str(error) or type(error).__name__, time.time()
+                self.failure, self.failed_at = str(error) or type(error).__name__, time.monotonic()
                 self.failures += 1
                 return self._on_change(True)
             self._on_change(True)
@@ -88,7 +89,7 @@ class Attendant:
             if not self.shape:
                 self.trouble = None
             shape = await self._readiness.set_up(connection)
-            self.ready_at = self.ready_at if self.shape else time.time()
+            self.ready_at = self.ready_at if self.shape else time.monotonic()
             self.shape, self.trouble, self.failures = shape, None, 0
             if tenant:
                 tenant.open(shape)

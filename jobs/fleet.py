@@ -89,7 +89,7 @@ class Fleet:
                 began = time.monotonic()
                 try:
                     await self._round()
-                except PoolformError as error:
+                except (PoolformError, OSError) as error:
                     if not self._office:
                         raise
                     log.error("%s", error)
@@ -106,8 +106,9 @@ class Fleet:
             await self._watch.close()
 
     async def _round(self) -> None:
+        now = self._store.now()
         with self._store.read() as connection:
-            stack, held = stack_row(connection), roster.is_any_held(connection)
+            stack, held = stack_row(connection), roster.is_any_held(connection, now)
         if self._any_held and not held:
             self._tell_dispatcher()
         self._any_held = held
@@ -235,7 +236,8 @@ class Fleet:
 
     def _facts(self, picture: Picture, name: str, busy: bool, now: float) -> Facts:
         worker, verdict, attendant = picture.intent.workers[name], picture.verdicts[name], picture.attendant(name)
-        active = [self._first_seen[name, worker.incarnation], attendant.ready_at if attendant else 0]
+        active = [self._first_seen[name, worker.incarnation]]
+        active.append(now - (time.monotonic() - attendant.ready_at) if attendant else 0)
         active.append(self._office.dispatcher.last_busy.get(name, 0) if self._office else 0)
         seen = picture.watched[name].seen if name in picture.watched else None
         never_worked = bool(attendant and attendant.failure and not attendant.shape) and not worker.proven
@@ -251,7 +253,7 @@ class Fleet:
         )
 
     def _next(self, picture: Picture) -> Desire:
-        intent, now = self.state.intent, time.time()
+        intent, now = self.state.intent, self._store.now()
         with self._store.read() as connection:
             busy = roster.running_jobs(connection)
         lives = [(name, worker.incarnation) for name, worker in intent.workers.items()]
@@ -306,7 +308,7 @@ class Fleet:
             try:
                 await self._read(self._store.stack())
                 break
-            except PoolformError as error:
+            except (PoolformError, OSError) as error:
                 log.error("%s", error)
                 await asyncio.sleep(3)
         # If someone has written since, what is unfinished is theirs.

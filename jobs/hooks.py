@@ -63,7 +63,10 @@ class Hooks:
 
     async def _run(self, event: Any) -> None:
         with self._store.write() as connection:
-            connection.execute(update(events).where(events.c.id == event.id).values(hook_due=None))
+            due = update(events).where(events.c.id == event.id, events.c.hook_due.is_not(None))
+            if not connection.execute(due.values(hook_due=None)).rowcount:
+                # Another scheduler ran it while this one was frozen.
+                return
             job = connection.execute(select(jobs).where(jobs.c.id == event.job)).one()
         task = job.tasks[event.task]
         if not task["on_event"]:

@@ -1,7 +1,6 @@
 """Jobs as users see them. Why a job waits is worked out when it is asked, so it is never out of date."""
 
 import math
-import time
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -95,6 +94,7 @@ def _maybe(seconds: float | None) -> datetime | None:
 def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_runs: bool = True) -> list[Job]:
     """Unless `everything` or named by id or name: the unfinished jobs, and the latest that have ended."""
     columns = [column for column in jobs.c if column.name != "id"]
+    now = store.now()
     with store.read() as connection:
         if everything or selection.ids or selection.name:
             rows = find(connection, selection, *columns)
@@ -103,7 +103,6 @@ def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_ru
             latest = latest if selection.pool is None else latest.where(jobs.c.pool + "" == selection.pool)
             ended = connection.scalars(latest.order_by(jobs.c.id.desc()).limit(RECENTLY_ENDED)).all()
             rows = find(connection, selection, *columns, where=jobs.c.status.in_(UNFINISHED) | jobs.c.id.in_(ended))
-        now = time.time()
         live = {row.job: row for row in roster.live_attempts(connection)}
         worker_rows = roster.rows(connection, workers)
         reasons: dict[int, str] = {}
@@ -115,7 +114,8 @@ def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_ru
             reasons[job] = f"{attempt.worker}: {trouble}"
     if not scheduler_runs:
         reasons = {job: f"the scheduler is not running; {reason}" for job, reason in reasons.items()}
-    return [_job(row, reasons.get(row.id), now - live[row.id].started_at if row.id in live else 0) for row in rows]
+    running_for = {job: max(0, now - attempt.started_at) for job, attempt in live.items()}
+    return [_job(row, reasons.get(row.id), running_for.get(row.id, 0)) for row in rows]
 
 
 def _job(row: AnyRow, reason: str | None, running_for: float) -> Job:

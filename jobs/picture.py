@@ -1,6 +1,5 @@
 """The fleet as one round sees it, and the rows by which commands and the dispatcher learn of it."""
 
-import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -98,12 +97,11 @@ class Picture:
 
     def publish(self, store: Store, asked: int, summary: Mapping[str, object], release: Collection[str]) -> bool:
         """Writes what has changed, unless a command has asked for a newer picture. Returns whether it wrote."""
+        now = store.now()
         with store.read() as connection:
             old_pools, old_workers = roster.rows(connection, schema.pools), roster.rows(connection, schema.workers)
             stack, drain_by = stack_row(connection), self.intent.drain_by
-            overdue = (
-                self.closed & roster.running_jobs(connection).keys() if drain_by and time.time() > drain_by else ()
-            )
+            overdue = self.closed & roster.running_jobs(connection).keys() if drain_by and now > drain_by else ()
         pools = {name: self.pool_row(name) for name in self.intent.pools}
         workers = {name: self.worker_row(name, old_workers.get(name)) for name in self.intent.workers}
         summary = {**summary, "answered": asked} if self.is_complete else summary
@@ -117,7 +115,7 @@ class Picture:
                 queue.follow_rename(connection, old_pools.keys() & set(pool.former_names), name)
             roster.write(connection, schema.pools, pools)
             roster.write(connection, schema.workers, workers)
-            spend.follow(connection, time.time())
+            spend.follow(connection, now)
             roster.release(connection, release)
             queue.stop_attempts(connection, overdue, "drain")
             connection.execute(update(schema.stack).values(summary))

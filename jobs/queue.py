@@ -1,6 +1,5 @@
 """What commands do to the queue: submit, cancel, reprioritise, retry and fence. Each is one transaction."""
 
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -65,15 +64,16 @@ def _require(connection: Connection, ids: Collection[int]) -> None:
 def submit(
     store: Store, name: str | None, user: str, tasks: list[StoredTask], priority: int, count: int, after: Sequence[int]
 ) -> list[int]:
+    now = store.now()
     with store.write() as connection:
         if after:
             _require(connection, after)
         common = {"name": name, "user": user, "tasks": tasks, "priority": priority, "num_jobs": count}
-        return _insert(connection, [common | {"rank": rank, "after": sorted(set(after))} for rank in range(count)])
+        return _insert(connection, [common | {"rank": n, "after": sorted(set(after))} for n in range(count)], now)
 
 
-def _insert(connection: Connection, given: list[dict[str, Any]]) -> list[int]:
-    first, now = stack_row(connection).last_job + 1, time.time()
+def _insert(connection: Connection, given: list[dict[str, Any]], now: float) -> list[int]:
+    first = stack_row(connection).last_job + 1
     rows: list[dict[str, Any]] = []
     for id, job in enumerate(given, first):
         tasks: list[StoredTask] = [
@@ -95,7 +95,7 @@ def _insert(connection: Connection, given: list[dict[str, Any]]) -> list[int]:
 
 def cancel(store: Store, selection: Selection, by: str) -> list[int]:
     """A waiting job ends here and now. One that is on a worker ends when its processes have."""
-    reason, now = f"cancelled by {by}", time.time()
+    reason, now = f"cancelled by {by}", store.now()
     with store.write() as connection:
         columns = (jobs.c.status, jobs.c.task, jobs.c.has_hook)
         found = find(connection, selection, *columns, where=jobs.c.status.in_(UNFINISHED))
@@ -133,20 +133,20 @@ def retry(store: Store, ids: Sequence[int], user: str) -> dict[int, int]:
     """Submits copies with the same ranks. Returns their ids, by the old ones."""
     if not ids:
         return {}
-    copied = ("name", "tasks", "priority", "num_jobs", "rank", "after")
+    copied, now = ("name", "tasks", "priority", "num_jobs", "rank", "after"), store.now()
     with store.write() as connection:
         old = find(connection, Selection(ids), *(jobs.c[key] for key in copied), where=jobs.c.retried_as.is_(None))
         first = stack_row(connection).last_job + 1
         new = {job.id: id for id, job in enumerate(old, first)}
-        for was, now in new.items():
-            connection.execute(update(jobs).where(jobs.c.id == was).values(retried_as=now))
+        for was, id in new.items():
+            connection.execute(update(jobs).where(jobs.c.id == was).values(retried_as=id))
         copies = [
             {key: getattr(job, key) for key in copied}
             | {"user": user, "after": [_latest(connection, a) for a in job.after]}
             for job in old
         ]
         if copies:
-            _insert(connection, copies)
+            _insert(connection, copies, now)
         return new
 
 
@@ -179,7 +179,7 @@ def follow_rename(connection: Connection, former: Collection[str], name: str) ->
 
 def abandon(store: Store, reason: str) -> None:
     """Ends every unfinished job, once the machines are known to be gone."""
-    now = time.time()
+    now = store.now()
     with store.write() as connection:
         found = find(connection, Selection(), jobs.c.task, jobs.c.has_hook, where=jobs.c.status.in_(UNFINISHED))
         ended = {"status": JobStatus.CANCELLED, "reason": reason, "ended_at": now, "changed": 1}

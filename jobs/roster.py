@@ -1,7 +1,6 @@
 """The store's rows of pools and workers: what the fleet tells commands, and how both close a worker to jobs."""
 
 import bisect
-import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -61,11 +60,11 @@ def rows(connection: Connection, table: Table) -> dict[str, dict[str, Any]]:
 
 def hold(store: Store, names: Collection[str], only_if_idle: bool) -> bool:
     """Keeps new jobs off these workers for a while. Returns False instead if they must be idle and one is not."""
+    until = store.now() + _HOLD_SECONDS
     with store.write() as connection:
         if only_if_idle and not running_jobs(connection).keys().isdisjoint(names):
             return False
         for group in batches(names):
-            until = time.time() + _HOLD_SECONDS
             connection.execute(update(workers).where(workers.c.name.in_(group)).values(held_until=until))
     return True
 
@@ -75,8 +74,8 @@ def release(connection: Connection, names: Collection[str]) -> None:
         connection.execute(update(workers).where(workers.c.name.in_(group)).values(held_until=0))
 
 
-def is_any_held(connection: Connection) -> bool:
-    return (connection.scalar(select(func.max(workers.c.held_until))) or 0) > time.time()
+def is_any_held(connection: Connection, now: float) -> bool:
+    return (connection.scalar(select(func.max(workers.c.held_until))) or 0) > now
 
 
 def ask(store: Store, errors: Mapping[str, CloudError], generation: int, held: Collection[str] = ()) -> int:

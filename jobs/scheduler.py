@@ -42,7 +42,7 @@ _LONGEST_SLEEP = 5
 class Scheduler:
     def __init__(self, project: Project, store: Store) -> None:
         self._project, self._store = project, store
-        self.dispatcher = Dispatcher(store, time.time())
+        self.dispatcher = Dispatcher(store, store.now())
         self._fleet = Fleet(project, store, self)
         self._hooks = Hooks(project, store)
         self._sessions: dict[str, Session] = {}
@@ -50,7 +50,7 @@ class Scheduler:
         self._woken = asyncio.Event()
 
     def lease(self, attendant: Attendant, connection: Connection) -> Session:
-        session = Session(self._project, self.dispatcher, attendant, connection, self.post)
+        session = Session(self._project, self.dispatcher, attendant, connection, self.post, self._store.now)
         self._sessions = {name: other for name, other in self._sessions.items() if not other.closed}
         self._sessions[session.name] = session
         return session
@@ -110,7 +110,7 @@ class Scheduler:
             self._woken.clear()
             was_loaded = self.dispatcher.loaded
             try:
-                touched = self.dispatcher.tick(list(self._news.values()), time.time())
+                touched = self.dispatcher.tick(list(self._news.values()), self._store.now())
             except StoreError as error:
                 log.error("%s", error)
                 await asyncio.sleep(1)

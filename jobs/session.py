@@ -36,10 +36,16 @@ Post = Callable[[Running | Ended | None], None]
 
 class Session:
     def __init__(
-        self, project: Project, dispatcher: Dispatcher, attendant: Attendant, connection: Connection, post: Post
+        self,
+        project: Project,
+        dispatcher: Dispatcher,
+        attendant: Attendant,
+        connection: Connection,
+        post: Post,
+        now: Callable[[], float],
     ) -> None:
         self._project, self._dispatcher, self._attendant = project, dispatcher, attendant
-        self._connection, self._post = connection, post
+        self._connection, self._post, self._now = connection, post, now
         self.name = attendant.worker.blueprint.key
         self.unfit = asyncio.Event()
         self.closed = False
@@ -128,7 +134,7 @@ class Session:
         up = self._attendant.up
         addresses = [node.address for node in up.nodes]
         request = requests.request(
-            job, attempt, self._attendant.worker.blueprint, addresses, up.expires_at, time.time()
+            job, attempt, self._attendant.worker.blueprint, addresses, up.expires_at, self._now()
         )
         try:
             await self._connection.launch("start", request, uploads(self._project))

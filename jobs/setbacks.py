@@ -14,7 +14,7 @@ _LONGEST_PAUSE = 300
 
 
 def is_time_to_retry(failed_at: float, failures: int, first_pause: float) -> bool:
-    return time.time() >= failed_at + min(first_pause * 2 ** min(failures - 1, 16), _LONGEST_PAUSE)
+    return time.monotonic() >= failed_at + min(first_pause * 2 ** min(failures - 1, 16), _LONGEST_PAUSE)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Setbacks:
         for key in unfinished or [WHOLE_UPDATE] * bool(errors):
             count = earlier[key].count + 1 if key in earlier else 1
             error = errors.get(key) or CloudError(Fault.UNAVAILABLE, cause)
-            self._of_engine[key] = _Setback(wanted.get(key), count, time.time(), error)
+            self._of_engine[key] = _Setback(wanted.get(key), count, time.monotonic(), error)
 
     def may_try_offers_again(self, name: str, worker: Worker, is_ready: bool) -> bool:
         if is_ready:
@@ -67,5 +67,5 @@ class Setbacks:
         drought = self._droughts.get(name)
         if not drought or drought.subject != worker.incarnation:
             count = drought.count + 1 if drought else 1
-            drought = self._droughts[name] = _Setback(worker.incarnation, count, time.time())
+            drought = self._droughts[name] = _Setback(worker.incarnation, count, time.monotonic())
         return is_time_to_retry(drought.at, drought.count, 15)

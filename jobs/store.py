@@ -22,6 +22,7 @@ T = TypeVar("T")
 # A row, read by its column names. SQLAlchemy types a row by its length, which varies with the query.
 AnyRow = Any
 _REFUSALS = ("42501", "42P01")
+_CLOCK = text("SELECT extract(epoch FROM clock_timestamp())::float8")
 
 
 __all__ = ["AnyRow", "Store", "StoreError", "batches", "stack_row"]
@@ -39,6 +40,8 @@ class _Beginnings:
 class Store:
     def __init__(self, engine: Engine, name: str, beginnings: _Beginnings) -> None:
         self._engine, self._name, self._beginnings = engine, name, beginnings
+        # How far the server's clock is ahead of this machine's, and when that was measured.
+        self._skew, self._skew_at = 0.0, 0.0
 
     @classmethod
     def open(cls, project: Project) -> "Store":
@@ -64,6 +67,15 @@ class Store:
         with self.read() as connection:
             return _version(connection)
 
+    def now(self) -> float:
+        """The time by which all that is stored goes: a server's own, since its clients' clocks need not agree."""
+        if self._engine.name != "sqlite" and abs(time.time() - self._skew_at) > 60:
+            with self.read() as connection:
+                before, theirs = time.time(), connection.execute(_CLOCK).scalar_one()
+                self._skew_at = time.time()
+                self._skew = theirs - (before + self._skew_at) / 2
+        return time.time() + self._skew
+
     def read(self) -> contextlib.AbstractContextManager[Connection]:
         """One consistent view."""
         return self._transaction(self._beginnings.read)
@@ -81,17 +93,22 @@ class Store:
 
     @contextlib.contextmanager
     def _transaction(self, begin: str) -> Generator[Connection]:
+        committing = False
         try:
             with self._engine.begin() as connection:
                 connection.exec_driver_sql(begin)
                 yield connection
+                committing = begin != self._beginnings.read
         except exc.DatabaseError as error:
             # Postgres reports a missing right or table as a mistake in the program.
             is_ours = isinstance(error, exc.ProgrammingError) and getattr(error.orig, "sqlstate", "") not in _REFUSALS
             if is_ours or isinstance(error, exc.IntegrityError):
                 raise
             cause = str(error.orig).partition("\n")[0]
-            raise StoreError(f"The job store {self._name} cannot be used: {cause}.") from error
+            doubt = " The change may have been made: look before you repeat it." * (
+                committing and error.connection_invalidated
+            )
+            raise StoreError(f"The job store {self._name} cannot be used: {cause}.{doubt}") from error
 
     def _migrate(self, connection: Connection, last_job: int) -> None:
         from alembic import command
