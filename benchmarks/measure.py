@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from tests.harness import Project
@@ -30,6 +31,51 @@ def report(what, value, reach, unit, baseline=None, beside=""):
     scale = 1000 if unit == "ms" else 1
     ratio = f"{value / baseline:.1f} x {beside} ({baseline * scale:.3g} {unit})" if baseline else ""
     print(f"| {what} | {value * scale:.3g} {unit} | {reach} | {ratio} |", flush=True)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    what: str
+    ours: float
+    peer: str
+    theirs: float
+    unit: str
+    # The aim, as a ratio of ours to theirs. Less is better, unless there is an `at_least`.
+    at_most: float | None = None
+    at_least: float | None = None
+
+    @property
+    def advantage(self):
+        return self.ours / self.theirs if self.at_least else self.theirs / self.ours
+
+    @property
+    def needed_advantage(self):
+        return self.at_least or (self.at_most and 1 / self.at_most)
+
+    @property
+    def is_met(self):
+        return self.needed_advantage and self.advantage >= self.needed_advantage
+
+    def __str__(self):
+        scale = 1000 if self.unit == "ms" else 1
+        ours, theirs = (f"{_rounded(value * scale)} {self.unit}" for value in (self.ours, self.theirs))
+        aim = f"≥ {self.at_least:g}" if self.at_least else f"≤ {self.at_most:.2g}" if self.at_most else ""
+        verdict = {True: ", met", False: ", **missed**", None: ""}[self.is_met]
+        return (
+            f"| {self.what} | {ours} | {self.peer} | {theirs} | {_rounded(self.ours / self.theirs)} | {aim}{verdict} |"
+        )
+
+
+COMPARISONS = []
+
+
+def _rounded(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}" if value >= 1 else f"{value:.2g}"
+
+
+def compare(*fields, **aim):
+    COMPARISONS.append(Comparison(*fields, **aim))
+    print(COMPARISONS[-1], flush=True)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,39 @@
+"""Stacks of many workers, on an emulated RunPod whose pods start no processes."""
+
+import contextlib
+import os
+import shlex
+
+from benchmarks.measure import scratch_project
+from poolform.stacks.binary import engine
+from tests.emulators.runpod import RunPod
+from tests.harness import POOLFORM
+
+
+@contextlib.contextmanager
+def emulated_project():
+    with RunPod() as api, scratch_project() as project:
+        os.environ |= api.env
+        yield project
+
+
+def write(project, workers, **other_pools):
+    pods = {"infra": "runpod", "workers": workers, "resources": {"accelerators": "L4:8"}}
+    project.write(pools={"pods": pods, **other_pools})
+
+
+def grow(project, workers, **other_pools):
+    """Gets there without checkpoints, whose cost grows with the square of the size. Nothing is timed this way."""
+    hasty = project.folder / "hasty-pulumi"
+    hasty.write_text(
+        f'#!/bin/sh\nPULUMI_EXPERIMENTAL=1 PULUMI_SKIP_CHECKPOINTS=1 exec {shlex.quote(str(engine().path))} "$@"\n'
+    )
+    hasty.chmod(0o755)
+    write(project, workers, **other_pools)
+    project.cli("apply", "--yes", "--no-wait", env=os.environ | {"POOLFORM_PULUMI": str(hasty)})
+    project.cli("scheduler", "stop")
+
+
+def plan_command():
+    """It fails if the plan is not empty."""
+    return POOLFORM, "plan", "--detailed-exitcode"

@@ -1,0 +1,91 @@
+"""A stack's RunPod workers, simulated: `python -m benchmarks.simulated workers|scheduler FOLDER`.
+
+Each worker is the real runner on a port of its own, over a node that only pretends to run jobs. The scheduler is the
+real one, told that those ports are its pods.
+"""
+
+import asyncio
+import random
+import resource
+import sys
+from pathlib import Path
+
+from poolform.api import scheduling
+from poolform.api.context import Context
+from poolform.infras.base import Node, Output, Site, Up
+from poolform.infras.local import LocalLink
+from poolform.infras.runpod.infra import RunPodInfra
+from poolform.stacks.updates import read_state
+from poolform.worker.layout import SETUP, NodeFolder, ended
+from poolform.worker.runner import Runner
+
+MEAN_JOB_SECONDS = 800
+
+
+class PretendNode:
+    def __init__(self, chance):
+        self._chance, self._states, self._changed = chance, {}, asyncio.Event()
+
+    async def call(self, method, *arguments, slow=False):
+        return getattr(self, method)(*arguments)
+
+    async def wait(self, longest):
+        await self._changed.wait()
+        self._changed.clear()
+
+    def describe(self):
+        return {"cpus": 64, "memory": 2**39}
+
+    def states(self):
+        return dict(self._states)
+
+    def keep_on(self):
+        pass
+
+    def prepare(self, request, rank):
+        self._states.setdefault(request["id"], {"phase": "prepared", "nodes": [0], "tag": request["tag"]})
+        return 0
+
+    def start(self, request, rank, port):
+        id = request["id"]
+        if self._states[id]["phase"] == "prepared":
+            self._states[id] = self._states[id] | {"phase": "run"}
+            lasts = 0 if id == SETUP else self._chance.expovariate(1 / MEAN_JOB_SECONDS)
+            asyncio.get_running_loop().call_later(lasts, self._end, id)
+
+    def _end(self, id):
+        self._states[id] = ended(self._states[id], "succeeded", 0)
+        self._changed.set()
+
+    def forget(self, id):
+        self._states.pop(id, None)
+
+
+class PretendLink(LocalLink):
+    async def run(self, script, stdin=b""):
+        """The only script is the one that starts Ray, and prints its port."""
+        return Output(0, b"1", b"")
+
+
+async def workers(context, folder):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    desire, chance = (await read_state(context.project)).desire, random.Random(0)
+    async with asyncio.TaskGroup() as group:
+        for name in desire.intent.members("pods"):
+            (folder / name).mkdir(parents=True)
+            runner = Runner(NodeFolder(folder / name), {"token": desire.worker(name).token}, [PretendNode(chance)])
+            group.create_task(runner.serve())
+
+
+def scheduler(context, folder):
+    async def observe(_, pods):
+        return {pod.blueprint.key: Up([Node("127.0.0.1")]) for pod in pods}
+
+    RunPodInfra.observe = observe
+    RunPodInfra.link = lambda _, pod, node: PretendLink(Site(sys.executable, str(folder / pod.blueprint.key)))
+    scheduling.run(context)
+
+
+if __name__ == "__main__":
+    given = Context(None, None, print), Path(sys.argv[2])
+    asyncio.run(workers(*given)) if sys.argv[1] == "workers" else scheduler(*given)
