@@ -108,10 +108,9 @@ class Project:
 
     def files_with(self, text):
         """The files in the home that hold this text."""
-        files = (Path(folder, name) for folder, _, names in os.walk(self.home) for name in names)
-        return [
-            path for path in files if path.is_file() and not path.is_symlink() and text.encode() in path.read_bytes()
-        ]
+        # Not in this process: closing any descriptor of the store would drop SQLite's locks on it.
+        found = subprocess.run(["grep", "-rlF", "-D", "skip", "--", text, self.home], capture_output=True, text=True)
+        return [Path(line) for line in found.stdout.splitlines()]
 
     def close(self):
         """Ends whatever a test left running. Emulated machines end with their emulators."""

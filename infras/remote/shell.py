@@ -31,11 +31,6 @@ def unframe(output: Output) -> Output | None:
     return replace(output, stdout=stdout) if started else None
 
 
-def as_root(script: str) -> str:
-    """For a cloud's machine, whose login user is root or may use sudo."""
-    return f'[ "$(id -u)" = 0 ] || set -- sudo -n\n"$@" sh -c {shlex.quote(script)}\n'
-
-
 def assignments(**values: str) -> str:
     return "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
 

@@ -37,7 +37,7 @@ def warm(shared_project):
 def project(warm):
     yield warm
     warm.stack.cancel(all=True)
-    warm.stack.wait()
+    warm.stack.wait(timeout=120)
 
 
 def held(project, name, **options):
