@@ -1,18 +1,26 @@
 """Reading jobs, their logs and workers' set-up logs, and waiting for them."""
 
+import contextlib
+import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
+from typing import TypeVar
 
 from ..jobs import listing, logs, roster, schema, service
 from ..jobs.lifecycle import UNFINISHED
 from ..jobs.listing import Attempt, Event, Job
 from ..jobs.queue import Selection
-from ..jobs.store import Store
+from ..jobs.store import Store, StoreError
 from ..model.errors import PoolformError, suggest
 from ..stacks import setup_logs
 from .context import Context, seconds
+
+T = TypeVar("T")
+
+_OUTAGE_PATIENCE = 600
 
 
 @dataclass(frozen=True)
@@ -43,14 +51,30 @@ def history(context: Context, id: int) -> History:
     return History(attempts, events, listing.moment(written) if written else None)
 
 
+def _outlasting(context: Context, read: Callable[[], T], deadline: float = math.inf) -> T:
+    """A command that follows a job must not end because the database restarts: it would seem that the job had."""
+    deadline, told = min(deadline, time.monotonic() + _OUTAGE_PATIENCE), False
+    while True:
+        try:
+            return read()
+        except StoreError as error:
+            if time.monotonic() > deadline:
+                raise
+            if not told:
+                context.say(f"{error} Jobs go on. Waiting for it to come back.")
+                told = True
+            time.sleep(0.5)
+
+
 def _pauses(context: Context) -> Iterator[None]:
     """Short at first, for short jobs. It starts a scheduler if there is none, since nothing would change without."""
     began = checked = time.monotonic() - 1
     while True:
         yield
-        if time.monotonic() > checked + 1 and not service.pid(context.project):
-            service.wake(context.project)
-            checked = time.monotonic()
+        with contextlib.suppress(StoreError):
+            if time.monotonic() > checked + 1 and not service.pid(context.project):
+                service.wake(context.project)
+                checked = time.monotonic()
         time.sleep(min(0.5 if context.project.store else 0.2, (time.monotonic() - began) / 100))
 
 
@@ -60,13 +84,13 @@ def wait(context: Context, ids: list[int], name: str | None, timeout: str | floa
     awaited = list(listing.statuses(store, Selection(ids, name))) if ids or name else roster.unfinished_jobs(store)
     if name and not awaited:
         raise PoolformError(f'There is no job named "{name}". "poolform jobs --all" lists the jobs of this stack.')
-    left = awaited
+    left, deadline = awaited, math.inf if limit is None else began + limit
     for _ in _pauses(context):
-        if not (left := _from_first_unfinished(store, left)):
+        if not (left := _outlasting(context, partial(_from_first_unfinished, store, left), deadline)):
             break
-        if limit is not None and time.monotonic() > began + limit:
+        if time.monotonic() > deadline:
             raise PoolformError(f"Timed out. Job {left[0]} has not ended, and goes on.")
-    return listing.list_jobs(store, Selection(awaited), True) if awaited else []
+    return _outlasting(context, partial(listing.list_jobs, store, Selection(awaited), True)) if awaited else []
 
 
 def _from_first_unfinished(store: Store, ids: list[int]) -> list[int]:
@@ -92,7 +116,7 @@ def job_log(context: Context, id: int, follow: bool, tail: int | None) -> Iterat
     readers: list[list[logs.Reader]] = []
     current = announced = 0
     for turn, _ in enumerate(_pauses(context)):
-        status, attempts, _ = listing.history(store, id)
+        status, attempts, _ = _outlasting(context, partial(listing.history, store, id), math.inf if follow else 0)
         for attempt in attempts[len(readers) :]:
             readers.append(
                 logs.readers([logs.source(context.project, id, attempt.number, r) for r in range(attempt.ranks)])

@@ -47,7 +47,7 @@ def assess(worker: Worker, unsettled: bool, exists: bool, error: CloudError | No
         return Verdict(Status.PROVISIONING, seen.reason if isinstance(seen, Waiting) else None)
     if attendant.failure:
         return Verdict(Status.FAILED, attendant.failure)
-    return Verdict(Status.READY if attendant.shape else Status.SETTING_UP, attendant.trouble)
+    return Verdict(Status.READY if attendant.shape else Status.SETTING_UP, attendant.trouble or attendant.complaint)
 
 
 def is_closed(intent: Intent, worker: Worker, stalled: bool) -> bool:

@@ -48,6 +48,7 @@ class Attendant:
         # Both times are by the monotonic clock.
         self.ready_at = time.monotonic()
         self.trouble: str | None = None
+        self.complaint: str | None = None
         # Why it cannot be made ready. Only `retry` or a new attendant tries again.
         self.failure: str | None = None
         self.failed_at = 0.0
@@ -55,6 +56,11 @@ class Attendant:
         self._readiness = Readiness(project, worker.blueprint, revision, up.nodes, links)
         self._lease, self._on_change = lease, on_change
         self._task = asyncio.create_task(self._attend())
+
+    def tell(self, trouble: str | None) -> None:
+        """Takes the runner's word on why it can take no jobs."""
+        self.complaint = trouble
+        self._on_change(False)
 
     def retry(self) -> None:
         self.failure = None

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fcntl
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
-from ..worker.layout import is_held
+from ..worker.layout import is_held, is_out_of_room
 from . import election
 from .store import StoreError
 
@@ -44,7 +45,7 @@ def pid(project: Project) -> int | None:
 
 def local_pid(project: Project) -> int | None:
     while is_held(_lock(project)):
-        if written := _lock(project).read_text():
+        if written := _lock(project).read_text().strip():
             return int(written)
         time.sleep(0.01)
     return None
@@ -85,6 +86,16 @@ def wake(project: Project) -> None:
     """Has a scheduler look at the store, and starts one in the background if there is none."""
     if ring(project):
         return
+    try:
+        _start(project)
+    except OSError as error:
+        # What the caller has written stands, and must not be reported as failed. The next command tries again.
+        if not is_out_of_room(error):
+            raise
+        logging.getLogger(__name__).warning("The scheduler cannot start: the disk of %s is full.", project.folder)
+
+
+def _start(project: Project) -> None:
     with claim(project) as lock:
         if lock is None:
             return
@@ -96,6 +107,8 @@ def wake(project: Project) -> None:
         variables |= {"POOLFORM_HOME": str(home()), "POOLFORM_CACHE": str(cache())}
         command = [sys.executable, "-P", "-m", f"{__package__}.scheduler", str(project), str(lock)]
         try:
+            # Room for the pid. Without it, a full disk would leave a scheduler that nobody can name.
+            os.pwrite(lock, b"\n", 0)
             with log.open("ab") as output:
                 # The shell puts it in the background and exits, which leaves us no child to wait for.
                 subprocess.run(

@@ -55,6 +55,8 @@ class Session:
         self._launches: dict[str, asyncio.Task[None]] = {}
         self._copying: set[str] = set()
         self._copied: dict[str, list[int]] = {}
+        # Attempts whose logs could not be copied in full. Their workers keep them until they can.
+        self._owed: dict[str, Live] = {}
         # Why an attempt that we cancelled could not be started.
         self._unstartable: dict[str, str] = {}
         connection.on_news = self._hear
@@ -65,7 +67,7 @@ class Session:
         self._offer()
 
     def _offer(self) -> None:
-        if self._shape and self._dialogue.fit:
+        if self._shape and self._dialogue.fit and not self._attendant.complaint:
             worker, expires_at = self._attendant.worker.blueprint, self._attendant.up.expires_at
             closes_at = expires_at - requests.notice(worker.offer.run_duration) if expires_at else math.inf
             capacity = capacity_of(self._shape.canonical())
@@ -84,6 +86,10 @@ class Session:
     def _hear(self, news: dict[str, Any]) -> None:
         was_fit = self._dialogue.fit
         self._dialogue.hear(news["reports"], news["fit"])
+        if news.get("trouble") != self._attendant.complaint:
+            self._attendant.tell(news.get("trouble"))
+            self._dispatcher.close(self.name)
+            self._offer()
         if news["fit"] and not was_fit:
             self._offer()
         elif was_fit and not news["fit"] and self._shape:
@@ -113,8 +119,7 @@ class Session:
                     )
                 )
             else:
-                self._copied.pop(id, None)
-                self._spawn(self._connection.call("forget", id, patience=3600))
+                self._spawn(self._forget(id, reports[id]["log_sizes"]))
         behind = {id for id in live.keys() & reports.keys() if self._lags(id, reports[id])}
         for id in behind - self._copying:
             self._copying.add(id)
@@ -144,16 +149,32 @@ class Session:
             self._unstartable[attempt.id] = str(error)
             await self._connection.call("cancel", attempt.id, attempt.nodes)
 
+    async def _forget(self, id: str, sizes: list[int]) -> None:
+        while id in self._owed:
+            try:
+                await self._fetch_logs(self._owed[id], sizes)
+                await asyncio.to_thread(_share, self._project, self._owed[id], None, None)
+                del self._owed[id]
+            except (OSError, BucketError):
+                await asyncio.sleep(1)
+        self._copied.pop(id, None)
+        self._unstartable.pop(id, None)
+        await self._connection.call("forget", id, patience=3600)
+
+    async def _fetch_logs(self, attempt: Live, sizes: list[int]) -> None:
+        private_folder(logs.folder(self._project, attempt.job))
+        for rank, (node, size) in enumerate(zip(attempt.nodes, sizes, strict=True)):
+            copy = logs.path(self._project, attempt.job, attempt.number, rank)
+            await self._connection.copy_log(attempt.id, node, size, copy)
+
     async def _copy_logs(self, attempt: Live, sizes: list[int]) -> None:
         try:
-            private_folder(logs.folder(self._project, attempt.job))
-            for rank, (node, size) in enumerate(zip(attempt.nodes, sizes, strict=True)):
-                await self._connection.copy_log(
-                    attempt.id, node, size, logs.path(self._project, attempt.job, attempt.number, rank)
-                )
+            await self._fetch_logs(attempt, sizes)
         except OSError as error:
             # A full disk must not keep a job's result from being recorded.
-            log.error("the log of job %s cannot be kept: %s", attempt.job, error)
+            if attempt.id not in self._owed:
+                log.error("the log of job %s stays on its worker for now: %s", attempt.job, error)
+            self._owed[attempt.id] = attempt
         await self._share_logs(attempt, sizes)
         self._copied[attempt.id] = sizes
         self._copying.remove(attempt.id)
@@ -168,6 +189,8 @@ class Session:
             report = (self._dialogue.reports or {}).get(attempt.id)
             if attempt.id in self._copied and report and not report["outcome"]:
                 await asyncio.sleep(_SHARE_SECONDS)
+            # Refused if this scheduler was frozen meanwhile, when it would cut short what its successor has shared.
+            await self._connection.call("lead", self._dispatcher.epoch)
             try:
                 await asyncio.to_thread(_share, self._project, attempt, self._copied.get(attempt.id), sizes)
                 return

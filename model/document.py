@@ -23,7 +23,8 @@ MAX_DEPTH = 50
 
 KeyPath = tuple[str | int, ...]
 
-_VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}|\$\{", re.ASCII)
+# A default that is never closed is one mistake. Looking for its end again from each later "${" would take hours.
+_VARIABLE = re.compile(r"\$\$\{|\$\{([A-Za-z_]\w*)(?::-([^}]*))?\}|\$\{(?:\w*:-[^}]*)?", re.ASCII)
 
 
 class Unquoted(str):

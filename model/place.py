@@ -40,8 +40,10 @@ def parse_place(value: object) -> Place:
     infra = ALIASES.get(name.lower(), name.lower())
     if infra not in infras.names():
         raise ValueError(f'"{name}" is not an infra that poolform serves.{suggest(name, infras.names())}')
-    while within.endswith(("/*", "/")) or within == "*":
-        within = within[:-1].removesuffix("/")
+    parts = within.split("/")
+    while parts and parts[-1].strip() in ("", "*"):
+        parts.pop()
+    within = "/".join(parts).rstrip()
     return Place(infra, infras.rules(infra).canonical_place(within) if within else "")
 
 

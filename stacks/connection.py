@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,7 @@ from typing import Any
 from ..infras.base import Link, Unreachable
 from ..model.errors import PoolformError
 from ..worker.agent import Request
+from ..worker.layout import LEAST_ROOM, room
 from ..worker.wire import Channel
 from .bucket import BucketError
 from .uploads import AT_ONCE, Uploads
@@ -89,13 +92,25 @@ class Connection:
                 for name, data in zip(names, contents, strict=True):
                     if data is None:
                         raise PoolformError("its uploaded files are no longer there")
-                    await self.call("put", name, data, patience=_PATIENCE_WITH_FILES)
+                    await self._put(name, data)
+
+    async def _put(self, name: str, data: bytes) -> None:
+        try:
+            await self.call("put", name, data, patience=_PATIENCE_WITH_FILES)
+        except Unreachable as error:
+            if f"[Errno {errno.ENOSPC}]" in str(error):
+                raise PoolformError("its files do not fit on the worker's disk") from None
+            raise
 
     async def copy_log(self, attempt: str, node: int, size: int, copy: Path) -> None:
-        """Extends our copy of a log to `size` bytes."""
+        """Extends our copy of a log to `size` bytes. Raises OSError rather than take the job store's last room."""
         if size:
-            with copy.open("ab") as file:
+            # Not appended: a scheduler that was frozen may wake to write what its successor has written.
+            with open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                file.seek(0, os.SEEK_END)
                 while (have := file.tell()) < size:
+                    if room(file.fileno()) < LEAST_ROOM:
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(copy))
                     if not (data := await self.call("read_log", attempt, node, have, min(size - have, _LOG_PIECE))):
                         break
                     file.write(data)

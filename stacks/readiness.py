@@ -4,6 +4,7 @@ It holds no lock on the stack and can be repeated, or run by two callers at once
 """
 
 import asyncio
+import contextlib
 import json
 import shlex
 import time
@@ -19,6 +20,7 @@ from ..model.quantities import format_duration
 from ..worker.agent import Request
 from ..worker.gang import Report
 from ..worker.layout import SETUP, Launch
+from ..worker.wire import PROTOCOL
 from . import setup_logs
 from .bucket_orders import bucket_orders
 from .connection import Connection
@@ -77,7 +79,15 @@ class Readiness:
         ray_port = await self._configure(0, None)
         await asyncio.gather(*(self._configure(rank, ray_port) for rank in range(1, len(self._links))))
         port = await self._await(self._runner_port, "its runner did not start")
-        return await Connection.open(self._links[0], port, self._worker.token)
+        connection = await Connection.open(self._links[0], port, self._worker.token)
+        try:
+            if (await connection.call("hello"))["protocol"] > PROTOCOL:
+                # Not a failure of the worker, for which it might be given up.
+                raise Unreachable("a newer poolform set it up. Upgrade yours")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
     async def _configure(self, rank: int, ray_port: int | None) -> int:
         site, shape = self._sites[rank], self._worker.offer.shape
@@ -173,7 +183,9 @@ class Readiness:
             if not report or report["tag"] != self._revision.software or report["outcome"] in ("lost", "cancelled"):
                 raise Unreachable("its set-up was interrupted")
             for rank, size in enumerate(report["log_sizes"]):
-                await connection.copy_log(SETUP, rank, size, folder / str(rank))
+                # A full disk here is no fault of the worker's.
+                with contextlib.suppress(OSError):
+                    await connection.copy_log(SETUP, rank, size, folder / str(rank))
             if report["outcome"]:
                 break
             await asyncio.sleep(pause := min(pause * 1.5, 0.5))

@@ -1,6 +1,7 @@
 """What the runner does on one node: in its own process on the head, and as a Ray actor on the others."""
 
 import contextlib
+import errno
 import json
 import os
 import select
@@ -15,7 +16,7 @@ from . import processes, switch
 from .environment import QUIET_RAY, job_variables
 from .files import Blobs, remove_tree, resolve_target
 from .keeper import Orders
-from .layout import SETUP, Launch, NodeFolder, RankState, ended, read_json, write_json
+from .layout import LEAST_ROOM, SETUP, Launch, NodeFolder, RankState, ended, is_out_of_room, read_json, room, write_json
 from .rclone import BucketOrder
 
 _BLOB_LIFETIME = 86400
@@ -62,6 +63,8 @@ class Agent:
         self._events = os.open(self._node.events, os.O_RDWR | os.O_NONBLOCK)
         self._one_writer = threading.Lock()
         self._pruned_at = time.monotonic()
+        # Attempts that ended before they started, on a disk too full to record it.
+        self._turned_away: dict[str, RankState] = {}
 
     def describe(self) -> dict[str, Any]:
         from .ray_start import node_cpus, node_memory
@@ -71,7 +74,10 @@ class Agent:
     def states(self) -> dict[str, RankState]:
         with contextlib.suppress(BlockingIOError):
             os.read(self._events, 1 << 16)
-        return self._node.states()
+        return self._node.states() | self._turned_away
+
+    def is_full(self) -> bool:
+        return room(self._node.root) < LEAST_ROOM
 
     def wait(self, longest: float) -> None:
         """Returns as soon as an attempt has started or ended."""
@@ -87,24 +93,43 @@ class Agent:
         return self._blobs.missing(manifests)
 
     def put(self, name: str, data: bytes) -> None:
+        if room(self._node.root) - len(data) < LEAST_ROOM:
+            # Half an upload must not keep the disk full. Whatever is needed again is sent again.
+            self._blobs.prune(0)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         self._blobs.put(name, data)
 
     def prepare(self, request: Request, rank: int) -> int:
         """Claims the attempt's id and lays out its files, unless that was done. Returns a free port."""
         folder = self._node.attempt(request["id"])
-        if not folder.state():
+        if not folder.state() and request["id"] not in self._turned_away:
             state: RankState = {"phase": "prepared", "nodes": [r["node"] for r in request["ranks"]]}
             state["tag"] = request["tag"]
             remove_tree(folder.path)
-            folder.path.mkdir()
             try:
-                self._lay_out(request, request["ranks"][rank], folder.path)
+                folder.path.mkdir()
+                state = self._laid_out(request, rank, state)
+                folder.write(state)
             except OSError as error:
-                state = ended(state, "failed_setup", detail=f"its files cannot be put in place: {error}")
-            folder.write(state)
+                if not is_out_of_room(error):
+                    raise
+                remove_tree(folder.path)
+                lost = ended(state, "lost", detail="its worker's disk is full")
+                self._turned_away[request["id"]] = state if state["phase"] == "ended" else lost
         with socket.socket() as probe:
             probe.bind(("", 0))
             return probe.getsockname()[1]
+
+    def _laid_out(self, request: Request, rank: int, state: RankState) -> RankState:
+        was_full = self.is_full()
+        try:
+            self._lay_out(request, request["ranks"][rank], self._node.attempt(request["id"]).path)
+        except OSError as error:
+            if was_full and is_out_of_room(error) and request["id"] != SETUP:
+                # That is the worker's fault, not the job's.
+                raise
+            return ended(state, "failed_setup", detail=f"its files cannot be put in place: {error}")
+        return state
 
     def _lay_out(self, request: Request, rank: Rank, folder: Path) -> None:
         if request["id"] == SETUP:
@@ -151,6 +176,8 @@ class Agent:
             write_json(record, [str(path) for path in placed if not any(m in path.parents for m in mounts)])
 
     def start(self, request: Request, rank: int, master_port: int) -> None:
+        if request["id"] in self._turned_away:
+            return
         folder = self._node.attempt(request["id"]).path
         home = folder / "home" if request["private"] else self._home
         python = job_variables(
@@ -160,7 +187,8 @@ class Agent:
         own = {"HOME": str(home), processes.MARK: str(folder)}
         env = python | self._ray_env(request, shared) | shared | request["ranks"][rank]["env"]
         # For a shell that wants to see what the job sees.
-        write_json(folder / "orders.json", {"cwd": str(home / "sky_workdir"), "env": env | {"HOME": str(home)}})
+        with contextlib.suppress(OSError):
+            write_json(folder / "orders.json", {"cwd": str(home / "sky_workdir"), "env": env | {"HOME": str(home)}})
         orders: Orders = {
             "setup": request["setup"],
             "run": request["run"],
@@ -189,12 +217,16 @@ class Agent:
         self._node.attempt(id).go.touch()
 
     def cancel(self, id: str, nodes: list[int]) -> None:
-        self._tell_daemon({"cancel": id, "nodes": nodes})
+        if id in self._turned_away or (self.is_full() and not self._node.attempt(id).state()):
+            self._turned_away.setdefault(id, ended({"phase": "prepared", "nodes": nodes}, "cancelled"))
+        else:
+            self._tell_daemon({"cancel": id, "nodes": nodes})
 
     def read_log(self, id: str, offset: int, size: int) -> bytes:
         return self._node.attempt(id).read_log(offset, size)
 
     def forget(self, id: str) -> None:
+        self._turned_away.pop(id, None)
         folder = self._node.attempt(id)
         if (state := folder.state()) and state["phase"] == "ended":
             remove_tree(folder.path)

@@ -53,7 +53,7 @@ def boot(root: Path, inherit_environment: bool = False) -> int:
             os.mkfifo(pipe, 0o600)
         # Ray's sockets must have paths of at most 107 bytes, which only a link in /tmp can promise.
         short = f"/tmp/pf-{secrets.token_hex(4)}"
-        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": short}
+        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": short, "prefix": sys.prefix}
         write_json(node.info, info | {"pid": None})
         os.symlink(root, short)
         with node.daemon_lock.open("w") as lock, node.log.open("wb") as log:
@@ -93,7 +93,10 @@ def configure(root: Path, launch: Launch) -> int:
     """Has the daemon run Ray this way. Returns the port that Ray has if this node is the head."""
     node = NodeFolder(root)
     with _locked(node):
-        environment.build(node.environment)
+        # A node keeps the Python and Ray that it was started with, so an upgrade changes nothing under its jobs.
+        prefix = read_json(node.info).get("prefix", sys.prefix)
+        if prefix == sys.prefix or not (Path(prefix).exists() and environment.is_built(node.environment)):
+            environment.build(node.environment)
         home = node.home(launch)
         for folder in ("sky_workdir", ".cache"):
             (home / folder).mkdir(parents=True, exist_ok=True)

@@ -12,13 +12,12 @@ import signal
 import subprocess
 import sys
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
 from . import processes, switch
 from .keeper import CANCEL, Keeper, Orders
-from .layout import NodeFolder, Outcome, RankState, ended, read_json
+from .layout import NodeFolder, Outcome, RankState, ended, note_exception, read_json
 
 
 class Daemon:
@@ -59,7 +58,7 @@ class Daemon:
                     if switch.is_occupied(self._node.states()):
                         switch.hold_off()
             except OSError:
-                traceback.print_exc()
+                note_exception()
 
     def _read_commands(self) -> None:
         *lines, self._unread = (self._unread + os.read(self._commands, 1 << 20)).split(b"\n")
@@ -68,13 +67,20 @@ class Daemon:
                 command: dict[str, Any] = json.loads(line)
             except ValueError:
                 continue
-            if "start" in command:
-                self._start(command["start"], command["orders"])
-            elif "cancel" in command:
-                self._cancel(command["cancel"], command["nodes"])
-            else:
-                self._stop_ray()
-                self._ray_due = 0
+            try:
+                self._obey(command)
+            except OSError:
+                # The commands behind it still count.
+                note_exception()
+
+    def _obey(self, command: dict[str, Any]) -> None:
+        if "start" in command:
+            self._start(command["start"], command["orders"])
+        elif "cancel" in command:
+            self._cancel(command["cancel"], command["nodes"])
+        elif "relaunch" in command:
+            self._stop_ray()
+            self._ray_due = 0
 
     def _start(self, id: str, orders: Orders) -> None:
         folder = self._node.attempt(id)
@@ -103,7 +109,7 @@ class Daemon:
                 os.close(descriptor)
             Keeper(self._node.attempt(id), state, orders, self._alive).run()
         except BaseException:
-            traceback.print_exc()
+            note_exception()
         finally:
             os._exit(0)
 

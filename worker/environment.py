@@ -40,6 +40,10 @@ def job_variables(base: dict[str, str], folder: Path, prefer_image_python: bool)
     return env | {"PATH": f"{folder}/bin:{env['PATH']}", "VIRTUAL_ENV": str(folder)}
 
 
+def is_built(folder: Path) -> bool:
+    return (folder / "built-from").exists()
+
+
 def build(folder: Path) -> None:
     """Takes milliseconds and needs no network. What the user has installed is kept."""
     stamp = folder / "built-from"

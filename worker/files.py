@@ -36,9 +36,14 @@ class Blobs:
         return (self.folder / name).read_bytes()
 
     def put(self, name: str, data: bytes) -> None:
-        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as draft:
-            draft.write(data)
-        os.replace(draft.name, self.folder / name)
+        descriptor, draft = tempfile.mkstemp(dir=self.folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(data)
+        except OSError:
+            os.unlink(draft)
+            raise
+        os.replace(draft, self.folder / name)
 
     def touch(self, name: str) -> bool:
         """Marks a blob as used just now. False if it is not here."""

@@ -18,7 +18,7 @@ from typing import NotRequired, TypedDict
 from . import mounts, processes
 from .buckets import trouble_file
 from .environment import CONDA_FUNCTION
-from .layout import AttemptFolder, NodeFolder, Outcome, RankState, ended
+from .layout import AttemptFolder, NodeFolder, Outcome, RankState, ended, room
 from .rclone import BucketOrder
 
 CANCEL = signal.SIGUSR1
@@ -55,8 +55,10 @@ class Log:
 
     def write(self, data: bytes) -> None:
         written = 0
-        # A full disk costs the job its log, not its life.
+        # A full disk costs the job a stretch of its log, not its life.
         with contextlib.suppress(OSError):
+            if self._overflow and min(self._room, room(self.descriptor)) > 2 * KEPT_TAIL_BYTES:
+                self.finish()
             written = os.write(self.descriptor, data[: self._room]) if self._room and not self._overflow else 0
         self._room -= written
         self._overflow += len(data) - written
@@ -64,10 +66,12 @@ class Log:
         del self._tail[:-KEPT_TAIL_BYTES]
 
     def finish(self) -> None:
+        """Writes what was held back."""
         dropped = self._overflow - len(self._tail)
         note = f"\n[poolform: the log was full, and {dropped:,} bytes were dropped here]\n".encode() if dropped else b""
         with contextlib.suppress(OSError):
-            os.write(self.descriptor, note + self._tail)
+            self._room = max(0, self._room - os.write(self.descriptor, note + self._tail))
+            self._tail, self._overflow = bytearray(), 0
 
 
 class Keeper:

@@ -1,15 +1,20 @@
 """The files of one node, which its processes share, and which outlive them."""
 
+import contextlib
+import errno
 import fcntl
 import json
 import os
 import time
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
 # The pool's `setup` runs as an attempt with this id.
 SETUP = "setup"
+# A disk with less than this free counts as full.
+LEAST_ROOM = 8 * 1024**2
 
 Phase = Literal["prepared", "setup", "ready", "run", "ended"]
 Outcome = Literal["succeeded", "failed", "failed_setup", "timeout", "expired", "cancelled", "lost"]
@@ -60,9 +65,34 @@ def read_json(path: Path) -> Any:
 
 
 def write_json(path: Path, value: object) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    draft.write_text(json.dumps(value))
-    draft.replace(path)
+    draft, data = path.with_name(f".{path.name}.{os.getpid()}"), json.dumps(value).encode()
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        if not (is_out_of_room(error) and path.exists() and len(data) <= path.stat().st_blocks * 512):
+            raise
+        # On a full disk, only the block that the file has can take the news that a job has ended.
+        with path.open("r+b", buffering=0) as file:
+            file.write(data.ljust(path.stat().st_size))
+
+
+def is_out_of_room(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def room(place: Path | int) -> int:
+    """The free bytes on the disk of a path or a descriptor."""
+    disk = os.statvfs(place)
+    # Some network file systems give no sizes at all.
+    return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
+
+
+def note_exception() -> None:
+    """In the node's log, if there is room for it."""
+    with contextlib.suppress(OSError):
+        traceback.print_exc()
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,13 @@ It keeps nothing that matters in memory: a new runner finds every attempt in the
 import asyncio
 import contextlib
 import time
-import traceback
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from . import gang, switch
 from .agent import Agent, Request
-from .layout import SETUP, Launch, NodeFolder, RankState, read_json, write_json
+from .layout import SETUP, Launch, NodeFolder, RankState, note_exception, read_json, write_json
 from .wire import PROTOCOL, Channel
 
 # How often growing logs and changes of phase are noticed. Starts and ends are noticed at once.
@@ -63,6 +62,7 @@ class Runner:
         self._node, self._token, self._agents = node, launch["token"], agents
         # The attempts on each node, or None while it does not answer.
         self._states: list[dict[str, RankState] | None] = [None] * len(agents)
+        self._full = [False] * len(agents)
         self._reading = [asyncio.Lock() for _ in agents]
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._leader: Channel | None = None
@@ -88,7 +88,7 @@ class Runner:
             try:
                 await work
             except Exception:
-                traceback.print_exc()
+                note_exception()
 
         task = asyncio.create_task(logged())
         self._tasks.add(task)
@@ -98,7 +98,7 @@ class Runner:
         while True:
             try:
                 states = await self._read(index)
-                busy = any(state["phase"] != "ended" for state in states.values())
+                busy = self._full[index] or any(state["phase"] != "ended" for state in states.values())
                 await self._agents[index].wait(_BUSY_POLL if busy else _IDLE_POLL)
             except Exception:
                 self._states[index] = None
@@ -115,6 +115,7 @@ class Runner:
 
     async def _read(self, index: int) -> dict[str, RankState]:
         async with self._reading[index]:
+            self._full[index] = await self._agents[index].call("is_full")
             states = self._states[index] = await self._agents[index].call("states")
         self._changed.set()
         return states
@@ -151,11 +152,12 @@ class Runner:
             return
         reports = [self._report(id, nodes) for id, nodes in self._nodes().items() if id != SETUP]
         fit = self._fit_for_jobs()
-        essence = fit, {report["id"]: (report["phase"], report["log_sizes"]) for report in reports}
+        trouble = f"the disk of node {self._full.index(True)} is full" if any(self._full) else None
+        essence = fit, trouble, {report["id"]: (report["phase"], report["log_sizes"]) for report in reports}
         if essence != self._told:
             self._told = essence
             with contextlib.suppress(ConnectionError):
-                await self._leader.send({"reports": reports, "fit": fit})
+                await self._leader.send({"reports": reports, "fit": fit, "trouble": trouble})
 
     def _fit_for_jobs(self) -> bool:
         return all(states and states.get(SETUP, {}).get("outcome") == "succeeded" for states in self._states)

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgpack
 
+# Counts the changes that an older client cannot live with. A client speaks every version up to its own.
 PROTOCOL = 1
 _NONCE_BYTES = 16
 

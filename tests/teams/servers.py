@@ -51,8 +51,8 @@ class Postgres:
 
         until(answers)
 
-    def stop(self):
-        self._process.send_signal(signal.SIGINT)
+    def stop(self, how=signal.SIGINT):
+        self._process.send_signal(how)
         self._process.wait()
 
 
