@@ -55,6 +55,7 @@ class Fleet:
     def __init__(self, project: Project, store: Store, office: Office | None = None) -> None:
         self._project, self._store, self._office = project, store, office
         self._woken = asyncio.Event()
+        self._waking_at = -math.inf
         self.state = State(blank())
         self._watch = self._new_watch()
         self._read_at = -math.inf
@@ -81,6 +82,12 @@ class Fleet:
 
     def wake(self) -> None:
         self._woken.set()
+
+    def wake_soon(self) -> None:
+        """For a change of the queue: starting a job comes first, and a burst of them needs only one round."""
+        loop = asyncio.get_running_loop()
+        if self._waking_at < loop.time():
+            self._waking_at = loop.call_later(0.25, self.wake).when()
 
     async def run(self) -> None:
         try:

@@ -8,7 +8,7 @@ import signal
 from collections import deque
 from typing import Any
 
-from sqlalchemy import select, update
+from sqlalchemy import bindparam, select, update
 
 from ..model.project import Project, private_folder
 from . import logs
@@ -21,6 +21,13 @@ log = logging.getLogger(__name__)
 TIME_LIMIT = 60
 _AT_ONCE = 16
 _MOST_IN_HAND = 1000
+# Adding 0 keeps the database on the index of what is due, and off that of all ids.
+_DUE = (
+    select(events)
+    .where(events.c.hook_due.is_not(None), events.c.id + 0 > bindparam("after"))
+    .order_by(events.c.id + 0)
+    .limit(bindparam("most"))
+)
 
 
 class Hooks:
@@ -45,10 +52,9 @@ class Hooks:
                 await self.woken.wait()
 
     def _due(self) -> list[Any]:
-        due = select(events).where(events.c.hook_due.is_not(None), events.c.id + 0 > self._taken_up_to)
         with contextlib.suppress(StoreError), self._store.read() as connection:
             room = _MOST_IN_HAND - sum(map(len, self._in_hand.values()))
-            return list(connection.execute(due.order_by(events.c.id + 0).limit(max(room, 0))))
+            return list(connection.execute(_DUE, {"after": self._taken_up_to, "most": max(room, 0)}))
         return []
 
     async def _run_those_of(self, id: int) -> None:

@@ -14,6 +14,8 @@ from .store import AnyRow, Store, batches, stack_row
 # Long enough for an intent to be written and read again. The hold then lapses, even if whoever took it has died.
 _HOLD_SECONDS = 60
 
+_EVERY = {table: select(table) for table in (pools, workers)}
+
 Rows = Mapping[str, dict[str, Any]]
 
 
@@ -55,7 +57,7 @@ def has_unfinished_jobs(store: Store) -> bool:
 
 
 def rows(connection: Connection, table: Table) -> dict[str, dict[str, Any]]:
-    return {row.name: row._asdict() for row in connection.execute(select(table))}  # pyright: ignore[reportPrivateUsage]
+    return {row.name: row._asdict() for row in connection.execute(_EVERY[table])}  # pyright: ignore[reportPrivateUsage]
 
 
 def hold(store: Store, names: Collection[str], only_if_idle: bool) -> bool:

@@ -118,7 +118,7 @@ class Scheduler:
             self._news.clear()
             for name in touched & self._sessions.keys() if was_loaded else list(self._sessions):
                 self._sessions[name].sync()
-            self._fleet.wake()
+            self._fleet.wake_soon()
             self._hooks.woken.set()
             await asyncio.sleep(0)
             if not self.dispatcher.has_more:

@@ -56,7 +56,7 @@ def load_job(path: Path | None, overrides: Overrides | None = None) -> JobFile:
     if len(documents) > 1 and isinstance(first := documents[0].value, dict) and first.keys() <= _HEADER_KEYS:
         header, *documents = documents
         name = _read_header(header)
-    if overrides:
+    if overrides and (path or overrides.infra):
         _check_flags(overrides)
     steps = [_read_task(document, overrides) for document in documents]
     if problems := [problem for document in (header, *documents) if document for problem in document.problems]:
