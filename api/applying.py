@@ -85,7 +85,8 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
     lost = {change.name for change in planned.plan.changes if change.action == "replace"} & drifted
     wish = dataclasses.replace(wish, replace={**wish.replace, **{name: workers[name].incarnation for name in lost}})
     moved = planned.preview.drift.keys() | planned.preview.moved
-    repairs = moved & {step.key for step in planned.preview.steps} - lost
+    stepped = {step.key for step in planned.preview.steps}
+    repairs, others = moved & stepped - lost, stepped - moved
 
     def change(desire: "Desire") -> "Desire":
         from ..stacks.proposal import propose
@@ -100,12 +101,12 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
 
             if step.evict:
                 hosting.evict(context)
-            asked, _ = await writing.write(context, planned.state, "apply", change, repairs)
+            asked, _ = await writing.write(context, planned.state, "apply", change, repairs, others)
             if step.install:
                 await writing.follow(context, asked, True, step.pool)
                 await hosting.install(context, step.install)
         else:
-            asked, _ = await writing.write(context, planned.state, "apply", change, repairs)
+            asked, _ = await writing.write(context, planned.state, "apply", change, repairs, others)
         await writing.follow(context, asked, wait, wish.only)
 
     asyncio.run(run())

@@ -60,9 +60,17 @@ def signed(context: Context, state: State, desire: Desire) -> Desire:
 
 
 async def write(
-    context: Context, state: State, purpose: str, change: Callable[[Desire], Desire], repairs: Collection[str] = ()
+    context: Context,
+    state: State,
+    purpose: str,
+    change: Callable[[Desire], Desire],
+    repairs: Collection[str] = (),
+    planned: Collection[str] = (),
 ) -> tuple[int, dict[str, CloudError]]:
-    """Returns the count to await, and what failed. Healing and scaling may come between, but no other user may."""
+    """Returns the count to await, and what failed. Healing and scaling may come between, but no other user may.
+
+    `repairs` have drifted, and `planned` is whatever else the engine's preview had a step for.
+    """
     project, writer, seen = context.project, context.writer(purpose), state.intent.applied
     errors: dict[str, CloudError] = {}
     held: set[str] = set()
@@ -79,7 +87,7 @@ async def write(
                     raise PoolformError(describe_errors(failed))
                 repairs, state = (), await read_state(project)
             desire = signed(context, state, change(state.desire))
-            if desire.intent == state.intent and not state.unsettled() and not state.interrupted:
+            if desire.intent == state.intent and not (state.unsettled() or state.interrupted or planned):
                 generation = state.intent.generation
                 break
             held |= _awaiting_change(desire)
@@ -87,7 +95,7 @@ async def write(
             for key in sorted(state.unsettled(desire.intent)):
                 coming = key in desire.intent.workers or key.removeprefix("volume.") in desire.intent.volumes
                 context.say(News(key, "PROVISIONING" if coming else "deleting"))
-            errors = await update(project, state, desire, writer, _reach(context, state, desire))
+            errors = await update(project, state, desire, writer, _reach(context, state, desire, planned))
             generation = state.intent.generation + (desire.intent != state.intent)
             break
         except Superseded:
@@ -105,11 +113,12 @@ async def write(
     return asked, errors
 
 
-def _reach(context: Context, state: State, desire: Desire) -> set[str] | None:
-    """While jobs run, the engine may touch only what is known to need it, whatever else it would find to change."""
+def _reach(context: Context, state: State, desire: Desire, planned: Collection[str]) -> set[str] | None:
+    """What the engine may touch. None is everything, which suits only an idle stack of which much is changing."""
     with context.store.read() as connection:
-        is_busy = bool(roster.running_jobs(connection))
-    return state.unsettled(desire.intent) if is_busy and desire.intent.workers else None
+        busy = roster.running_jobs(connection).keys()
+    keys, size = state.unsettled(desire.intent) | (set(planned) - busy), len(desire.intent.workers)
+    return keys if (busy and size) or (size > 10 * max(1, len(keys)) and not state.interrupted) else None
 
 
 def _awaiting_change(desire: Desire) -> set[str]:

@@ -174,7 +174,7 @@ def up(run: Run, desire: Desire, based_on: str | None, keys: Sequence[str] | Non
     """`keys` limits it to those workers and volumes, and what they share. Raises CommandError."""
     names = None if keys is None else [INTENT, "support.*", *keys]
     run.stack.up(
-        program=_program(desire, based_on),
+        program=_program(desire, based_on, keys),
         target=None if names is None else [f"**::{name}{child}" for name in names for child in ("", "/**")],
         refresh=refresh,
         continue_on_error=True,
@@ -183,8 +183,8 @@ def up(run: Run, desire: Desire, based_on: str | None, keys: Sequence[str] | Non
     )
 
 
-def _program(desire: Desire, based_on: str | None) -> Callable[[], Any]:
+def _program(desire: Desire, based_on: str | None, keys: Sequence[str] | None = None) -> Callable[[], Any]:
     async def program() -> None:
-        await declare(desire, based_on)
+        await declare(desire, based_on, keys)
 
     return program
