@@ -133,3 +133,16 @@ def test_volumes_are_kept_adopted_and_grown_but_never_shrunk(project, api):
     assert len(account.bought) == 2
     stack.destroy(delete_volumes=True)
     assert account.ledger() == [("volume", "Their Data")]
+
+
+def test_a_small_change_of_a_large_stack_leaves_the_rest_as_it_is(project, api):
+    def resize(workers):
+        project.write(pools={"p": {"infra": "runpod", "workers": workers, "resources": {"accelerators": "L4"}}})
+        project.stack.apply(wait=False)
+        until(lambda: len(api.account.pods) == workers)
+        return set(api.account.pods)
+
+    assert resize(12) < resize(13) > resize(12)
+    until(lambda: project.changes() == {})
+    project.stack.destroy()
+    assert not api.account.pods
