@@ -41,7 +41,7 @@ def memory_store():
     engine = create_engine("sqlite://", poolclass=StaticPool, connect_args={"isolation_level": None})
     store = Store(engine, "memory", _Beginnings("BEGIN", "BEGIN", "BEGIN"))
     with store.write() as connection:
-        store._migrate(connection)
+        store._migrate(connection, last_job=0)
         pool = {"name": "pool", "infra": "local", "state": "READY", "halted": False, "min_workers": 3, "max_workers": 3}
         connection.execute(insert(schema.pools).values(pool | {"shapes": [SHAPE], "template": {}}))
     return store, engine
