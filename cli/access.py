@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..model.errors import PoolformError
-from .common import File, StackName, open_context, say
+from . import completion
+from .common import File, StackName, examples, open_context, say
 from .jobs import JobEnded
 
 if TYPE_CHECKING:
@@ -17,12 +18,27 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "poolform ssh train-0", "poolform ssh train-0 --node 1 -- nvidia-smi", "poolform ssh train-0 -N -L 8888"
+    )
+)
 def ssh(
-    worker: Annotated[str, typer.Argument(metavar="WORKER")],
-    command: Annotated[list[str] | None, typer.Argument(metavar="[-- CMD...]")] = None,
-    job: Annotated[int | None, typer.Option(metavar="ID", help="Use this running job's folder and variables.")] = None,
-    node: Annotated[int | None, typer.Option(help="Which node, from 0. Default: the first, or the job's.")] = None,
+    worker: Annotated[
+        str, typer.Argument(metavar="WORKER", autocompletion=completion.workers, help="The worker's name.")
+    ],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- CMD", help="A shell line, or an argument list.")
+    ] = None,
+    job: Annotated[
+        int | None,
+        typer.Option(
+            metavar="ID", autocompletion=completion.unfinished_jobs, help="Use this running job's folder and variables."
+        ),
+    ] = None,
+    node: Annotated[
+        int | None, typer.Option(metavar="N", help="Which node, from 0. Default: the first, or the job's.")
+    ] = None,
     ports: Annotated[
         list[str] | None, typer.Option("--forward", "-L", metavar="[LOCAL:]PORT", help="Forward a port of the node.")
     ] = None,
@@ -31,7 +47,7 @@ def ssh(
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Open a shell on a worker, run a command there, or forward ports."""
+    """Open a shell on a worker, run a command, or forward ports."""
     import asyncio
 
     from ..api import access, visit
@@ -73,15 +89,15 @@ async def _converse(door: "Door", argv: list[str], in_terminal: bool) -> int:
         return await door.run(argv, terminal.keys(follow_size=True), terminal.show, terminal.size())
 
 
-@app.command()
+@app.command(epilog=examples("poolform cp data.csv train-0:", "poolform cp train-0:~/checkpoints ."))
 def cp(
-    source: Annotated[str, typer.Argument(metavar="FROM")],
-    destination: Annotated[str, typer.Argument(metavar="TO")],
-    node: Annotated[int, typer.Option(help="Which node of the worker, from 0.")] = 0,
+    source: Annotated[str, typer.Argument(metavar="FROM", help="A path here, WORKER:PATH or VOLUME:PATH.")],
+    destination: Annotated[str, typer.Argument(metavar="TO", help="The same. One that ends in / is a folder.")],
+    node: Annotated[int, typer.Option(metavar="N", help="Which node of the worker, from 0.")] = 0,
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Copy a file or folder. FROM and TO are each a path here, WORKER:PATH or VOLUME:PATH."""
+    """Copy a file or folder to or from a worker or a volume."""
     import asyncio
 
     from ..api import access

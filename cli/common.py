@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,21 +14,23 @@ if TYPE_CHECKING:
     from ..api.context import Context
 
 File = Annotated[
-    Path | None, typer.Option("--file", "-f", help="The spec. Default: poolform.yaml here or in a parent folder.")
+    Path | None,
+    typer.Option("--file", "-f", metavar="FILE", help="The spec. Default: poolform.yaml here or in a parent folder."),
 ]
-StackName = Annotated[str | None, typer.Option("--stack", "-s", help="The stack. Default: $POOLFORM_STACK, or dev.")]
+StackName = Annotated[
+    str | None, typer.Option("--stack", "-s", metavar="NAME", help="The stack. Default: $POOLFORM_STACK, or dev.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", "--auto-approve", help="Do not ask first.")]
-
-_COLOURS = {
-    "green": ("READY", "SUCCEEDED", "RUNNING"),
-    "yellow": ("PROVISIONING", "SETTING_UP", "DRAINING", "STARTING", "RECOVERING", "CANCELLING", "CHANGING"),
-    "red": ("LOST", "FAILED", "FAILED_SETUP", "FAILED_NO_RESOURCE"),
-}
 
 
 class ChangesPending(Exception):
     """Ends `plan --detailed-exitcode` with status 2."""
+
+
+def examples(*lines: str) -> str:
+    """The end of a command's help. The mark at its start keeps the lines from being filled into a paragraph."""
+    return "\n".join(("\b", "Examples:", *(f"  {line}" for line in lines)))
 
 
 def open_stack(file: Path | None, stack: str | None) -> "Stack":
@@ -59,26 +60,18 @@ def paint(text: str, colour: str | None) -> str:
     return typer.style(text, fg=colour) if colour and sys.stdout.isatty() and not os.environ.get("NO_COLOR") else text
 
 
-def print_json(value: object) -> None:
+def json_text(value: object, indent: int | None = None) -> str:
     import json
     from datetime import datetime
 
     def plain(item: Any) -> Any:
         return item.isoformat(timespec="microseconds") if isinstance(item, datetime) else vars(item)
 
-    print(json.dumps(value, default=plain, indent=2 if sys.stdout.isatty() else None))
+    return json.dumps(value, default=plain, indent=indent)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The last column is not padded, so it can be long."""
-    cells = [list(header), *([printable("-" if cell in (None, "") else str(cell)) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    colours = {word: colour for colour, words in _COLOURS.items() for word in words}
-    for row in cells:
-        padded = (
-            paint(cell, colours.get(cell)) + " " * (width - len(cell)) for cell, width in zip(row, widths, strict=True)
-        )
-        print("  ".join(padded).rstrip())
+def print_json(value: object) -> None:
+    print(json_text(value, 2 if sys.stdout.isatty() else None))
 
 
 def require_terminal(yes: bool, command: str) -> None:

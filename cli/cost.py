@@ -9,8 +9,9 @@ import typer
 
 from ..model.errors import PoolformError
 from . import common
-from .common import File, Json, StackName, Yes, open_stack, print_json, print_table, printable, say
+from .common import File, Json, StackName, Yes, examples, open_stack, print_json, printable, say
 from .cost_text import dollars
+from .tables import print_table
 
 if TYPE_CHECKING:
     from ..api.orphans import Orphan
@@ -37,11 +38,13 @@ def _spend_rows(spend: "Spend") -> Iterator[tuple[str, str, str]]:
     yield "TOTAL", f"{sum(hours for _, hours, _ in rows):,.2f}", dollars(cents[-1] / 100)
 
 
-@app.command()
+@app.command(epilog=examples("poolform cost --by user --since 7d"))
 def cost(
     by: Annotated[str, typer.Option(metavar="pool|job|user", help="What each line is for.")] = "pool",
     since: Annotated[str, typer.Option(metavar="TIME", help="How long ago, or a date in UTC.")] = "30d",
-    until: Annotated[str | None, typer.Option(metavar="TIME", help="The same. Default: now.")] = None,
+    until: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The end, written like --since. Default: now.")
+    ] = None,
     as_json: Json = False,
     file: File = None,
     stack: StackName = None,
@@ -57,9 +60,11 @@ def cost(
     return None
 
 
-@app.command()
+@app.command(epilog=examples("poolform prices --refresh gcp"))
 def prices(
-    infras: Annotated[list[str] | None, typer.Argument(help="Default: all that have a catalogue.")] = None,
+    infras: Annotated[
+        list[str] | None, typer.Argument(metavar="INFRA", help="Default: all that have a catalogue.")
+    ] = None,
     refresh: Annotated[bool, typer.Option("--refresh", help="Fetch the clouds' list prices, and save them.")] = False,
     file: File = None,
     stack: StackName = None,
@@ -86,10 +91,10 @@ def prices(
 
 def _show_orphans(found: "list[Orphan]") -> None:
     rows = [(each.infra, each.kind, each.name, dollars(each.hourly_cost), each.description) for each in found]
-    print_table(("INFRA", "KIND", "MADE FOR", "AN HOUR", "WHAT"), rows)
+    print_table(("INFRA", "KIND", "MADE FOR", "AN HOUR", "WHAT"), rows, note="WHAT")
 
 
-@app.command()
+@app.command(epilog=examples("poolform orphans", "poolform orphans --delete"))
 def orphans(
     delete: Annotated[bool, typer.Option("--delete", help="Delete them, but for volumes.")] = False,
     delete_volumes: Annotated[bool, typer.Option("--delete-volumes", help="With --delete: volumes too.")] = False,

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from ..model.errors import InvalidFile, Problem
-from .common import File, StackName, open_context, paint, printable, say
+from .common import File, StackName, examples, open_context, paint, printable, say
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(epilog=examples("poolform init"))
 def init(file: File = None, stack: StackName = None) -> None:
     """Write a starter spec."""
     from ..api import checking
@@ -24,9 +24,11 @@ def init(file: File = None, stack: StackName = None) -> None:
     say("Next: poolform plan, poolform apply, poolform run -- echo hello")
 
 
-@app.command()
+@app.command(epilog=examples("poolform validate", "poolform validate poolform.yaml job.yaml"))
 def validate(
-    files: Annotated[list[Path] | None, typer.Argument(help="Specs or job files. Default: the spec.")] = None,
+    files: Annotated[
+        list[Path] | None, typer.Argument(metavar="FILE", help="Specs or job files. Default: the spec.")
+    ] = None,
     file: File = None,
     stack: StackName = None,
 ) -> None:
@@ -44,10 +46,12 @@ def validate(
         raise InvalidFile(problems)
 
 
-@app.command("import")
+@app.command("import", epilog=examples("poolform import pool.yaml volume.yaml --infra kubernetes"))
 def import_(
-    files: Annotated[list[Path], typer.Argument(help="SkyPilot's pool and volume files.")],
-    infra: Annotated[str | None, typer.Option(help="Where the pools run, whatever their files say.")] = None,
+    files: Annotated[list[Path], typer.Argument(metavar="FILE", help="SkyPilot's pool and volume files.")],
+    infra: Annotated[
+        str | None, typer.Option(metavar="INFRA", help="Where the pools run, whatever their files say.")
+    ] = None,
     file: File = None,
     stack: StackName = None,
 ) -> None:
@@ -60,7 +64,7 @@ def import_(
     print(text, end="")
 
 
-@app.command()
+@app.command(epilog=examples("poolform schema > poolform.schema.json"))
 def schema(
     job: Annotated[bool, typer.Option("--job", help="Of a job file instead.")] = False,
     file: File = None,
@@ -74,7 +78,7 @@ def schema(
     print(json.dumps(checking.schema(job), indent=2))
 
 
-@app.command()
+@app.command(epilog=examples("poolform doctor --stack prod"))
 def doctor(file: File = None, stack: StackName = None) -> None:
     """Check the engine, the state and each infra's credentials."""
     from ..api import checking
@@ -87,7 +91,7 @@ def doctor(file: File = None, stack: StackName = None) -> None:
     raise typer.Exit(0 if sound else 1)
 
 
-@app.command()
+@app.command(epilog=examples("poolform env --stack prod"))
 def env(file: File = None, stack: StackName = None) -> None:
     """Print the variables that point plain pulumi at this stack."""
     from ..api import checking

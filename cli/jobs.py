@@ -1,23 +1,38 @@
 """Commands about jobs."""
 
+import contextlib
 import sys
+import threading
+from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..model.errors import PoolformError
-from . import common, jobs_text
-from .common import File, Json, StackName, Yes, print_json, say
+from . import common, completion, jobs_text
+from .common import File, Json, StackName, Yes, examples, print_json, say
 
 if TYPE_CHECKING:
     from ..api import Stack
 
 app = typer.Typer()
 
-Ids = Annotated[list[int] | None, typer.Argument(metavar="[ID]...", help="Job ids.")]
-Named = Annotated[str | None, typer.Option("--name", "-n", help="The jobs of this name.")]
-InPool = Annotated[str | None, typer.Option("--pool", "-p", help="The jobs of this pool.")]
+# Seconds for which a job may wait before `run` says why.
+_SILENCE = 3
+
+Ids = Annotated[list[int] | None, typer.Argument(metavar="ID", autocompletion=completion.jobs, help="Job ids.")]
+UnfinishedIds = Annotated[
+    list[int] | None, typer.Argument(metavar="ID", autocompletion=completion.unfinished_jobs, help="Job ids.")
+]
+EndedIds = Annotated[
+    list[int] | None, typer.Argument(metavar="ID", autocompletion=completion.ended_jobs, help="Job ids.")
+]
+Named = Annotated[str | None, typer.Option("--name", "-n", metavar="NAME", help="The jobs of this name.")]
+InPool = Annotated[
+    str | None,
+    typer.Option("--pool", "-p", metavar="POOL", autocompletion=completion.pools, help="The jobs of this pool."),
+]
 
 
 class JobEnded(Exception):
@@ -48,28 +63,45 @@ def _split(words: list[str]) -> tuple[Path | None, str | list[str] | None]:
     return Path(before[0]) if before else None, command[0] if len(command) == 1 else command or None
 
 
-@app.command()
+@app.command(
+    epilog=examples(
+        "poolform run -- python train.py --lr 3e-4",
+        "poolform run job.yaml --gpus H100:2 --detach",
+        "poolform run -d -n sweep --num-jobs 8 -- 'echo $POOLFORM_JOB_RANK'",
+    )
+)
 def run(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[JOBFILE] [-- CMD...]")] = None,
-    pool: Annotated[str | None, typer.Option("--pool", "-p", help="The pool to run on.")] = None,
-    infra: Annotated[str | None, typer.Option(help="Run on a worker of its own there.")] = None,
-    name: Annotated[str | None, typer.Option("--name", "-n", help="A label for the job.")] = None,
-    priority: Annotated[int | None, typer.Option(help="-1000 to 1000. Larger goes first.")] = None,
-    cpus: Annotated[str | None, typer.Option(help="On each node: 2, 0.5 or 500m.")] = None,
-    memory: Annotated[str | None, typer.Option(help="On each node: 16Gi.")] = None,
-    gpus: Annotated[str | None, typer.Option(help="On each node: 2, H100, H100:2 or L4:0.5.")] = None,
-    num_nodes: Annotated[int | None, typer.Option(help="How many nodes run it together.")] = None,
-    workdir: Annotated[str | None, typer.Option(help="A folder to upload and run in.")] = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="JOBFILE | -- CMD", help="A job file, a shell line or argument list, or both."),
+    ] = None,
+    pool: Annotated[
+        str | None,
+        typer.Option("--pool", "-p", metavar="POOL", autocompletion=completion.pools, help="The pool to run on."),
+    ] = None,
+    infra: Annotated[str | None, typer.Option(metavar="INFRA", help="Run on a worker of its own there.")] = None,
+    name: Annotated[str | None, typer.Option("--name", "-n", metavar="NAME", help="A label for the job.")] = None,
+    priority: Annotated[int | None, typer.Option(metavar="N", help="-1000 to 1000. Larger goes first.")] = None,
+    cpus: Annotated[str | None, typer.Option(metavar="CPUS", help="On each node: 2, 0.5 or 500m.")] = None,
+    memory: Annotated[str | None, typer.Option(metavar="SIZE", help="On each node: 16Gi.")] = None,
+    gpus: Annotated[str | None, typer.Option(metavar="GPUS", help="On each node: 2, H100, H100:2 or L4:0.5.")] = None,
+    num_nodes: Annotated[int | None, typer.Option(metavar="N", help="How many nodes run it together.")] = None,
+    workdir: Annotated[str | None, typer.Option(metavar="FOLDER", help="A folder to upload and run in.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="A variable.")] = None,
-    env_file: Annotated[list[Path] | None, typer.Option(help="A file of NAME=VALUE lines.")] = None,
+    env_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A file of NAME=VALUE lines.")] = None,
     secret: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="An exported variable, kept encrypted.")
     ] = None,
-    secret_file: Annotated[list[Path] | None, typer.Option(help="An env file of secrets.")] = None,
-    num_jobs: Annotated[int, typer.Option(help="Submit this many, each with its own rank.")] = 1,
-    after: Annotated[list[int] | None, typer.Option(metavar="ID", help="Start once this job has succeeded.")] = None,
+    secret_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="An env file of secrets.")] = None,
+    num_jobs: Annotated[int, typer.Option(metavar="N", help="Submit this many, each with its own rank.")] = 1,
+    after: Annotated[
+        list[int] | None,
+        typer.Option(metavar="ID", autocompletion=completion.jobs, help="Start once this job has succeeded."),
+    ] = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="The limit of each attempt: 90m.")] = None,
-    max_restarts: Annotated[int | None, typer.Option(help="Run again this often after a non-zero exit.")] = None,
+    max_restarts: Annotated[
+        int | None, typer.Option(metavar="N", help="Run again this often after a non-zero exit.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check it and say where it would run.")] = False,
     detach: Annotated[bool, typer.Option("--detach", "-d", help="Print the ids and return.")] = False,
     file: File = None,
@@ -117,15 +149,38 @@ def run(
         raise
 
 
+@contextlib.contextmanager
+def _explaining_waits(stack: "Stack", id: int) -> Generator[None]:
+    """Tells a person why nothing is printed yet. It is a thread, so that a job that starts at once is not held up."""
+    over = threading.Event()
+
+    def explain() -> None:
+        told = None
+        while not over.wait(_SILENCE):
+            with contextlib.suppress(PoolformError):
+                (job,) = stack.jobs(id)
+                if job.status in ("PENDING", "RECOVERING") and job.reason not in (None, told):
+                    told = job.reason
+                    say(f"Job {id} waits: {told}")
+
+    if sys.stderr.isatty():
+        threading.Thread(target=explain, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
 def _follow(stack: "Stack", id: int) -> int:
     say(f"Job {id} submitted.")
-    _print_log(stack, id, follow=True)
+    with _explaining_waits(stack, id):
+        _print_log(stack, id, follow=True)
     (job,) = stack.jobs(id)
     say(jobs_text.outcome(job))
     return 0 if job.status == "SUCCEEDED" else job.exit_code or 1
 
 
-@app.command()
+@app.command(epilog=examples("poolform jobs --pool train", "poolform jobs 12"))
 def jobs(
     ids: Ids = None,
     pool: InPool = None,
@@ -148,9 +203,14 @@ def jobs(
             jobs_text.print_history(job, target.history(job.id))
 
 
-@app.command()
+@app.command(epilog=examples("poolform logs 12 --follow", "poolform logs train-0 --tail 20"))
 def logs(
-    source: Annotated[str, typer.Argument(metavar="ID|WORKER", help="A job, or a worker for its set-up.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID|WORKER", autocompletion=completion.jobs_and_workers, help="A job, or a worker for its set-up."
+        ),
+    ],
     follow: Annotated[bool, typer.Option("--follow", help="Go on until it has ended.")] = False,
     tail: Annotated[int | None, typer.Option(metavar="N", help="Start from the last N lines.")] = None,
     file: File = None,
@@ -160,9 +220,9 @@ def logs(
     _print_log(open_stack(file, stack), int(source) if source.isascii() and source.isdigit() else source, follow, tail)
 
 
-@app.command()
+@app.command(epilog=examples("poolform wait --name sweep --timeout 2h"))
 def wait(
-    ids: Ids = None,
+    ids: UnfinishedIds = None,
     name: Named = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this long.")] = None,
     file: File = None,
@@ -175,9 +235,9 @@ def wait(
     raise typer.Exit(any(job.status != "SUCCEEDED" for job in ended) + 0)
 
 
-@app.command()
+@app.command(epilog=examples("poolform cancel 12 13", "poolform cancel --name sweep"))
 def cancel(
-    ids: Ids = None,
+    ids: UnfinishedIds = None,
     name: Named = None,
     pool: InPool = None,
     everything: Annotated[bool, typer.Option("--all", "-a", help="All of your unfinished jobs.")] = False,
@@ -196,9 +256,9 @@ def cancel(
     print(f"Cancelled job {', '.join(map(str, cancelled))}." if cancelled else "No such job is unfinished.")
 
 
-@app.command(context_settings={"ignore_unknown_options": True})
+@app.command(context_settings={"ignore_unknown_options": True}, epilog=examples("poolform priority 12 100"))
 def priority(
-    id: Annotated[int, typer.Argument(help="The job.")],
+    id: Annotated[int, typer.Argument(metavar="ID", autocompletion=completion.unfinished_jobs, help="The job.")],
     priority: Annotated[int, typer.Argument(metavar="N", help="-1000 to 1000. Larger goes first.")],
     file: File = None,
     stack: StackName = None,
@@ -208,9 +268,9 @@ def priority(
     print(f"Job {id} has priority {priority}.")
 
 
-@app.command()
+@app.command(epilog=examples("poolform retry --name sweep --failed"))
 def retry(
-    ids: Ids = None,
+    ids: EndedIds = None,
     name: Named = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
     file: File = None,

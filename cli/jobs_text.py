@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from .common import print_table
+from .common import printable
+from .tables import print_table
 
 if TYPE_CHECKING:
     from ..api import Job
@@ -14,6 +15,7 @@ _HEADER = (
     *("ID", "NAME", "RESOURCES", "SUBMITTED", "TOTAL", "RAN", "RECOVERIES"),
     *("STATUS", "POOL", "WORKER", "WORKER JOB", "INFRA", "REASON"),
 )
+_SPARE = ("WORKER JOB", "INFRA", "TOTAL", "RESOURCES", "POOL", "RECOVERIES", "SUBMITTED", "RAN")
 
 
 def _span(seconds: float | None) -> str | None:
@@ -51,11 +53,11 @@ def _rows(job: "Job", now: datetime) -> Iterator[tuple[object, ...]]:
 
 def print_jobs(jobs: "list[Job]") -> None:
     now = datetime.now(UTC)
-    print_table(_HEADER, (row for job in jobs for row in _rows(job, now)))
+    print_table(_HEADER, (row for job in jobs for row in _rows(job, now)), spare=_SPARE, note="REASON")
 
 
 def print_history(job: "Job", history: "History") -> None:
-    print(f"\nJob {job.id}, submitted by {job.user}, priority {job.priority}, rank {job.rank}")
+    print(f"\nJob {job.id}, submitted by {printable(job.user)}, priority {job.priority}, rank {job.rank}")
     if history.last_output_at:
         print(f"Last output: {_span((datetime.now(UTC) - history.last_output_at).total_seconds())} ago\n")
     else:
@@ -76,8 +78,11 @@ def print_history(job: "Job", history: "History") -> None:
                 )
                 for a in history.attempts
             ),
+            spare=("WORKER JOB", "TASK", "ENDED"),
         )
         print()
     print_table(
-        ("TIME", "TASK", "EVENT", "DETAIL"), ((_clock(e.at), e.task, e.status, e.detail) for e in history.events)
+        ("TIME", "TASK", "EVENT", "DETAIL"),
+        ((_clock(e.at), e.task, e.status, e.detail) for e in history.events),
+        note="DETAIL",
     )

@@ -1,6 +1,7 @@
 """The `poolform` command."""
 
 import contextlib
+import io
 import os
 import sys
 from pathlib import Path
@@ -10,10 +11,11 @@ import typer
 
 from ..model.errors import InvalidFile, PoolformError
 from . import access, cost, files, jobs, pools, scheduler
-from .common import ChangesPending, printable
+from .common import ChangesPending, examples, printable
 
 app = typer.Typer(
     help="Declarative GPU and TPU pools: plan, apply, run jobs, destroy.",
+    epilog=examples("poolform init", "poolform apply", "poolform run -- echo hello", "poolform destroy"),
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -42,6 +44,9 @@ def options(
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A job's name may have characters that this terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="poolform")
     except ChangesPending:

@@ -24,8 +24,8 @@ def _changes(changes: "list[Change]", indent: int, said: tuple[str, ...] = ()) -
     for (action, kind, reasons, jobs), alike in groupby(changes, lambda c: (c.action, c.kind, c.reasons, c.jobs)):
         names = [change.name for change in alike]
         listed = ", ".join(names) if len(names) <= 6 else f"{', '.join(names[:3])} ... {names[-1]} ({len(names)})"
-        noun = "" if kind == "support" else kind + "s " * (len(names) > 1) + " " * (len(names) == 1)
-        yield _head(action, f"{noun}{listed}: {_VERBS[action]}", indent)
+        noun = kind + "s" * (len(names) > 1 and kind != "support")
+        yield _head(action, f"{noun} {listed}: {_VERBS[action]}", indent)
         yield from (" " * (indent + 4) + printable(reason) for reason in reasons if reason not in said)
         if jobs:
             yield " " * (indent + 4) + f"waits for job {', '.join(map(str, jobs))} to end"

@@ -1,5 +1,6 @@
 """Commands about pools and volumes."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,23 +8,36 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..model.errors import PoolformError
-from . import common, events
-from .common import File, Json, StackName, Yes, open_stack, print_json, print_table, printable, say
-from .cost_text import rate_json, rate_lines
+from . import common, completion, events
+from .common import File, Json, StackName, Yes, examples, open_stack, print_json, say
+from .cost_text import rate_json
 from .plan_text import plan_lines
+from .status_text import NO_POOLS, status_text
+from .tables import print_table
 
 if TYPE_CHECKING:
     from ..api import Plan, Stack
+    from ..api.overview import PoolStatus
 
 app = typer.Typer()
 
-OnlyPool = Annotated[str | None, typer.Option("--pool", help="Only this pool, and the volumes it mounts.")]
-Replace = Annotated[list[str] | None, typer.Option("--replace", metavar="WORKER", help="Give it new machines.")]
+OnlyPool = Annotated[
+    str | None,
+    typer.Option(
+        "--pool", metavar="POOL", autocompletion=completion.pools, help="Only this pool, and the volumes it mounts."
+    ),
+]
+Replace = Annotated[
+    list[str] | None,
+    typer.Option("--replace", metavar="WORKER", autocompletion=completion.workers, help="Give it new machines."),
+]
 DeleteVolumes = Annotated[bool, typer.Option("--delete-volumes", help="Allow volumes and their data to be deleted.")]
 Events = Annotated[bool, typer.Option("--json", help="Print one JSON event a line. Needs --yes or a plan file.")]
 LockTimeout = Annotated[str | None, typer.Option(metavar="TIME", help="Wait this long for another user's lock.")]
-Pool = Annotated[str, typer.Argument(help="The pool's name.")]
-Worker = Annotated[str, typer.Argument(help="The worker's name, such as dev-0.")]
+Pool = Annotated[str, typer.Argument(metavar="POOL", autocompletion=completion.pools, help="The pool's name.")]
+Worker = Annotated[
+    str, typer.Argument(metavar="WORKER", autocompletion=completion.workers, help="The worker's name, such as dev-0.")
+]
 
 
 def _show(plan: "Plan") -> None:
@@ -50,7 +64,7 @@ def _require_consent(yes: bool, as_json: bool, command: str) -> None:
     common.require_terminal(yes, command)
 
 
-@app.command()
+@app.command(epilog=examples("poolform plan", "poolform plan --stack prod --out change.plan"))
 def plan(
     out: Annotated[Path | None, typer.Option("--out", metavar="FILE", help="Save the plan, for apply FILE.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")] = False,
@@ -65,7 +79,7 @@ def plan(
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Show what apply would do, drift included."""
+    """Show what apply would do, drift included. It changes nothing."""
     if as_json and markdown:
         raise PoolformError("Give either --json or --markdown.")
     opened = open_stack(file, stack)
@@ -80,9 +94,11 @@ def plan(
         raise common.ChangesPending
 
 
-@app.command()
+@app.command(
+    epilog=examples("poolform apply", "poolform apply --pool train --drain-timeout 30m", "poolform apply change.plan")
+)
 def apply(
-    plan_file: Annotated[Path | None, typer.Argument(metavar="[PLANFILE]", help="A saved plan. Asks nothing.")] = None,
+    plan_file: Annotated[Path | None, typer.Argument(metavar="PLANFILE", help="A saved plan. Asks nothing.")] = None,
     yes: Yes = False,
     no_wait: Annotated[bool, typer.Option("--no-wait", help="Leave set-up and draining to the scheduler.")] = False,
     drain_timeout: Annotated[
@@ -96,7 +112,7 @@ def apply(
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Make the pools as the spec says, and wait until the workers are ready."""
+    """Make the pools as the spec says. It waits until the workers are ready."""
     yes = yes or plan_file is not None
     with events.errors_too(as_json):
         _require_consent(yes, as_json, "apply")
@@ -118,7 +134,7 @@ def apply(
         print(f"Apply complete: {', '.join(f'{count} {verb}' for count, verb in counts)}.")
 
 
-@app.command()
+@app.command(epilog=examples("poolform destroy", "poolform destroy --yes --force --delete-volumes"))
 def destroy(
     yes: Yes = False,
     force: Annotated[bool, typer.Option("--force", help="Cancel unfinished jobs first.")] = False,
@@ -128,7 +144,7 @@ def destroy(
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Delete every worker of the stack. Volumes are kept."""
+    """Delete every worker of the stack. Volumes are kept. It refuses while jobs are unfinished."""
     approve = events.approve if as_json else _approval(yes, "Destroy all of this?")
     with events.errors_too(as_json):
         _require_consent(yes, as_json, "destroy")
@@ -140,48 +156,44 @@ def destroy(
         print(f"Destroy complete: {done.summary['delete']} deleted.")
 
 
-@app.command()
+@app.command(epilog=examples("poolform status", "poolform status train --watch"))
 def status(
-    pool: Annotated[str | None, typer.Argument(help="Only this pool.")] = None,
+    pool: Annotated[
+        str | None, typer.Argument(metavar="POOL", autocompletion=completion.pools, help="Only this pool.")
+    ] = None,
+    watch: Annotated[bool, typer.Option("--watch", "-w", help="Keep it up to date, until Ctrl-C.")] = False,
     as_json: Json = False,
     file: File = None,
     stack: StackName = None,
 ) -> None:
     """Show pools, workers and their use."""
+    if watch:
+        return _watch_status(file, stack, pool, as_json)
     pools = open_stack(file, stack).status(pool)
     if as_json:
-        return print_json({"format_version": "1.0", "pools": pools, "cost": rate_json(pools)})
-    if not pools:
-        return say('There are no pools. "poolform apply" makes them.')
-    for index, each in enumerate(pools):
-        scale = f" of {each.min_workers} to {each.max_workers}" * (each.min_workers < each.max_workers)
-        print(
-            "\n" * bool(index)
-            + printable(f"Pool {each.name} on {each.infra}: {each.state}, {len(each.workers)}{scale} worker(s)")
-        )
-        rows = [
-            (
-                w.name,
-                w.status,
-                w.infra,
-                w.resources,
-                f"{w.cpus_in_use:g}",
-                f"{w.gpus_in_use:g}",
-                ",".join(map(str, w.jobs)),
-            )
-            for w in each.workers
-        ]
-        if rows:
-            print_table(("WORKER", "STATUS", "INFRA", "RESOURCES", "CPUS USED", "GPUS USED", "JOBS"), rows)
-        notes = [f"{worker.name}: {worker.reason}" for worker in each.workers if worker.reason]
-        for note in dict.fromkeys(filter(None, (each.reason, *notes))):
-            print(printable(note, keep_lines=True))
-    if spending := list(rate_lines(pools)):
-        print("", *spending, sep="\n")
-    return None
+        return print_json(_status_json(pools))
+    return print(status_text(pools)) if pools else say(NO_POOLS)
 
 
-@app.command()
+def _status_json(pools: "list[PoolStatus]") -> dict[str, object]:
+    return {"format_version": "1.0", "pools": pools, "cost": rate_json(pools)}
+
+
+def _watch_status(file: Path | None, stack: str | None, pool: str | None, as_json: bool) -> None:
+    from ..api import Stack
+    from . import watching
+
+    # Every look repeats its notices, which are worth saying once.
+    opened = Stack(file, stack, progress=functools.cache(say))
+
+    def look() -> str:
+        pools = opened.status(pool)
+        return common.json_text(_status_json(pools)) if as_json else status_text(pools) or NO_POOLS
+
+    watching.watch(look, as_json)
+
+
+@app.command(epilog=examples("poolform volumes --json"))
 def volumes(as_json: Json = False, file: File = None, stack: StackName = None) -> None:
     """Show volumes and what uses them."""
     from ..model.quantities import approximate_size
@@ -199,24 +211,25 @@ def volumes(as_json: Json = False, file: File = None, stack: StackName = None) -
         )
         for volume in found
     ]
-    return print_table(("VOLUME", "INFRA", "SIZE", "A MONTH", "WORKERS", "OTHER USERS", "ID"), rows)
+    header = ("VOLUME", "INFRA", "SIZE", "A MONTH", "WORKERS", "OTHER USERS", "ID")
+    return print_table(header, rows, spare=("INFRA",), note="ID")
 
 
-@app.command()
+@app.command(epilog=examples("poolform stop train"))
 def stop(pool: Pool, file: File = None, stack: StackName = None) -> None:
-    """Stop a pool's machines once they are idle, and keep their disks."""
+    """Stop a pool's machines once they are idle. Their disks are kept."""
     open_stack(file, stack).stop(pool)
     print(f"Pool {pool} is stopped.")
 
 
-@app.command()
+@app.command(epilog=examples("poolform start train"))
 def start(pool: Pool, file: File = None, stack: StackName = None) -> None:
     """Start a stopped pool."""
     open_stack(file, stack).start(pool)
     print(f"Pool {pool} is ready.")
 
 
-@app.command()
+@app.command(epilog=examples("poolform fence train-0"))
 def fence(worker: Worker, yes: Yes = False, file: File = None, stack: StackName = None) -> None:
     """Declare a worker dead, so that its jobs may run elsewhere."""
     import sys
@@ -231,9 +244,9 @@ def fence(worker: Worker, yes: Yes = False, file: File = None, stack: StackName 
     )
 
 
-@app.command()
+@app.command(epilog=examples("poolform unlock", "poolform unlock --store"))
 def unlock(
-    id: Annotated[str | None, typer.Argument(help="The lock's id, which a shared backend needs.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="ID", help="The lock's id, which a shared backend needs.")] = None,
     store: Annotated[bool, typer.Option("--store", help="Also give the stack to this machine's job store.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", hidden=True)] = False,
     file: File = None,

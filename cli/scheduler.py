@@ -2,12 +2,16 @@
 
 import typer
 
-from .common import File, Json, StackName, open_context, print_json, printable
+from .common import File, Json, StackName, examples, open_context, print_json, printable
 
-app = typer.Typer(help="The process that runs the queue. It starts by itself when needed.", no_args_is_help=True)
+app = typer.Typer(
+    help="The process that runs the queue. It starts by itself when needed.",
+    epilog=examples("poolform scheduler status"),
+    no_args_is_help=True,
+)
 
 
-@app.command()
+@app.command(epilog=examples("poolform scheduler run --stack prod"))
 def run(file: File = None, stack: StackName = None) -> None:
     """Run the scheduler in the foreground."""
     from ..api import scheduling
@@ -15,7 +19,7 @@ def run(file: File = None, stack: StackName = None) -> None:
     scheduling.run(open_context(file, stack))
 
 
-@app.command()
+@app.command(epilog=examples("poolform scheduler status --json"))
 def status(as_json: Json = False, file: File = None, stack: StackName = None) -> None:
     """Say whether the scheduler is running."""
     from ..api import scheduling
@@ -32,7 +36,7 @@ def status(as_json: Json = False, file: File = None, stack: StackName = None) ->
             print(printable(f"Standing by: pid {standby['pid']} on {standby['host']}."))
 
 
-@app.command()
+@app.command(epilog=examples("poolform scheduler stop"))
 def stop(file: File = None, stack: StackName = None) -> None:
     """Stop the scheduler. Running jobs go on, and are recorded when it is back."""
     from ..api import scheduling
