@@ -1,7 +1,7 @@
 name: on-nebius
 default_pool: dev
 
-nebius: {project: "${NEBIUS_PROJECT:-project-e00example}"}
+nebius: {project: "${NEBIUS_PROJECT_ID:-project-e00example}"}
 
 volumes:
   home: {infra: nebius/eu-north1, size: 200GB}

@@ -1,0 +1,4 @@
+name: inference
+workdir: .
+envs: {IMAGES: 20000}
+run: python classify.py

@@ -1,0 +1,3 @@
+name: own-program
+description: A pool of poolform's beside a resource of the program's own
+runtime: python
