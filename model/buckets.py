@@ -105,7 +105,7 @@ class Storage(Model):
     )
     persistent: bool = Field(default=True, description="false deletes a bucket that the job made, once it succeeds.")
     type: Annotated[str, one_of("MODEL_CHECKPOINT_RO", "MODEL_CHECKPOINT_RW", "DATASET_RO", "DATASET_RW")] | None = (
-        Field(default=None, description="Those that end in _RO are mounted read-only.")
+        Field(default=None, description="DATASET_RO and MODEL_CHECKPOINT_RO are read-only, unlike their _RW forms.")
     )
     config: MountConfig = Field(default=MountConfig(), description="Read-only, and the cache's settings.")
 

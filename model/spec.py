@@ -51,7 +51,7 @@ class Template(Model):
     nodes: int = Field(default=1, ge=1, le=1024, description="Machines in each worker.")
     provisioning: Annotated[
         Several[Annotated[Provisioning, one_of("on-demand", "spot", "flex-start")]], Field(min_length=1)
-    ] = Field(default=("on-demand",), description="How machines are bought, or a list of ways to try in order.")
+    ] = Field(default=("on-demand",), description="on-demand, spot, flex-start, or a list to try in order.")
     resources: ResourceChoices = Field(default=ResourceChoices(), description="What each node has.")
     labels: dict[str, Text] = Field(default={}, description="Labels for the cloud's objects.")
     volumes: Mounts = Field(default={}, description="Path on the node, to the name of a volume.")
