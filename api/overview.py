@@ -6,6 +6,7 @@ from typing import Any
 
 from ..infras.base import Denied, Down, Observation, Up, Waiting
 from ..jobs import roster, schema
+from ..jobs.occupancy import idle_part
 from ..jobs.placement import WHOLE
 from ..jobs.spend import is_billed
 from ..jobs.tasks import decode_booking
@@ -137,7 +138,7 @@ def status(context: Context, only: str | None) -> list[PoolStatus]:
             cpus_in_use=sum(booking.cpus * len(booking.nodes) for booking in bookings) / WHOLE,
             gpus_in_use=sum(booking.share * sum(map(len, booking.devices)) for booking in bookings) / WHOLE,
             hourly_cost=price,
-            idle_hourly_cost=price and round(price * max(0, 1 - sum(attempt.share for attempt in mine)), 4),
+            idle_hourly_cost=idle_part(price, mine),
         )
 
     result: list[PoolStatus] = []

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from ..model.errors import InvalidFile, PoolformError
-from . import access, cost, files, jobs, pools, scheduler
+from . import access, cost, dashboard, files, jobs, pools, scheduler
 from .common import ChangesPending, examples, printable
 
 app = typer.Typer(
@@ -21,7 +21,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (files, pools, jobs, access, cost):
+for group in (files, pools, jobs, access, cost, dashboard):
     app.add_typer(group.app)
 app.add_typer(scheduler.app, name="scheduler")
 

@@ -103,12 +103,18 @@ def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_ru
             latest = latest if selection.pool is None else latest.where(jobs.c.pool + "" == selection.pool)
             ended = connection.scalars(latest.order_by(jobs.c.id.desc()).limit(RECENTLY_ENDED)).all()
             rows = find(connection, selection, *columns, where=jobs.c.status.in_(UNFINISHED) | jobs.c.id.in_(ended))
-        live = {row.job: row for row in roster.live_attempts(connection)}
-        worker_rows = roster.rows(connection, workers)
-        reasons: dict[int, str] = {}
-        for pool in {row.pool for row in rows if row.status in WAITING}:
-            members = [worker for worker in worker_rows.values() if worker["pool"] == pool]
-            reasons |= _why_they_wait(connection, pool, members, list(live.values()), now)
+        return describe(connection, rows, scheduler_runs, now)
+
+
+def describe(connection: Connection, rows: list[AnyRow], scheduler_runs: bool, now: float) -> list[Job]:
+    """From whole rows of the table."""
+    live = {row.job: row for row in roster.live_attempts(connection)}
+    worker_rows = roster.rows(connection, workers)
+    reasons: dict[int, str] = {}
+    waiting = sorted((row for row in rows if row.status in WAITING), key=lambda row: (-row.priority, row.id))
+    for pool, last in {row.pool: row for row in waiting}.items():
+        members = [worker for worker in worker_rows.values() if worker["pool"] == pool]
+        reasons |= _why_they_wait(connection, last, members, list(live.values()), now)
     for job, attempt in live.items():
         if trouble := worker_rows.get(attempt.worker, {}).get("reason"):
             reasons[job] = f"{attempt.worker}: {trouble}"
@@ -154,10 +160,12 @@ def _job(row: AnyRow, reason: str | None, running_for: float) -> Job:
 
 
 def _why_they_wait(
-    connection: Connection, pool: str, members: list[dict[str, Any]], live: list[AnyRow], now: float
+    connection: Connection, last: AnyRow, members: list[dict[str, Any]], live: list[AnyRow], now: float
 ) -> dict[int, str]:
-    columns = (jobs.c.id, jobs.c.priority, jobs.c.need, jobs.c.after)
-    waiting = connection.execute(select(*columns).where(jobs.c.status.in_(WAITING), jobs.c.pool == pool)).all()
+    """For the queue of a pool as far as the job `last`. Those behind it make no difference."""
+    pool, columns = last.pool, (jobs.c.id, jobs.c.priority, jobs.c.need, jobs.c.after)
+    so_far = (jobs.c.priority > last.priority) | ((jobs.c.priority == last.priority) & (jobs.c.id <= last.id))
+    waiting = connection.execute(select(*columns).where(jobs.c.status.in_(WAITING), jobs.c.pool == pool, so_far)).all()
     unmet: set[int] = set()
     for ids in batches({other for job in waiting for other in job.after}):
         unmet.update(

@@ -6,7 +6,7 @@ from itertools import starmap
 from operator import attrgetter
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, case, func, select
+from sqlalchemy import ColumnElement, Connection, Join, Subquery, case, func, select
 
 from .schema import attempts, jobs, rentals
 
@@ -45,26 +45,35 @@ def _earlier(end: ColumnElement[Any], other: ColumnElement[Any] | float) -> Colu
     return case((end < other, end), else_=other)
 
 
-def report(connection: Connection, since: float, until: float, by: Grouping) -> Spend:
+def rented_between(since: float, until: float) -> Subquery:
+    """The rentals, each with its `start` and `end` inside the period."""
     start, end = _later(rentals.c.started_at, since), _earlier(rentals.c.ended_at, until)
     columns = (rentals.c.name, rentals.c.pool, rentals.c.incarnation, rentals.c.price)
     # DISTINCT drops nothing, but keeps the database from working out these ends again for every attempt.
-    rented = select(*columns, start.label("start"), end.label("end")).where(start < end).distinct().subquery()
+    return select(*columns, start.label("start"), end.label("end")).where(start < end).distinct().subquery()
+
+
+def attempts_during(rented: Subquery, until: float) -> tuple[Join, ColumnElement[Any], ColumnElement[Any]]:
+    """Each rental joined to the attempts that ran in it, and when the two began and ceased to overlap."""
+    same_worker = (attempts.c.worker == rented.c.name) & (attempts.c.incarnation == rented.c.incarnation)
+    overlap = (attempts.c.started_at < rented.c.end) & (func.coalesce(attempts.c.ended_at, until) > rented.c.start)
+    began, ended = _later(attempts.c.started_at, rented.c.start), _earlier(attempts.c.ended_at, rented.c.end)
+    return rented.join(attempts, same_worker & overlap), began, ended
+
+
+def report(connection: Connection, since: float, until: float, by: Grouping) -> Spend:
+    rented = rented_between(since, until)
     priced = rented.c.price.is_not(None)
     hours = (rented.c.end - rented.c.start) / 3600
     pools = select(rented.c.pool, func.sum(hours * rented.c.price), func.sum(hours)).group_by(rented.c.pool)
     paid = {pool: (dollars, spent) for pool, dollars, spent in connection.execute(pools.where(priced))}
     unpriced = {pool: spent for pool, _, spent in connection.execute(pools.where(~priced))}
 
-    began, ended = _later(attempts.c.started_at, rented.c.start), _earlier(attempts.c.ended_at, rented.c.end)
-    overlap = (attempts.c.started_at < rented.c.end) & (func.coalesce(attempts.c.ended_at, until) > rented.c.start)
+    source, began, ended = attempts_during(rented, until)
     held = (ended - began) * attempts.c.share / 3600
-    source = rented.join(
-        attempts, (attempts.c.worker == rented.c.name) & (attempts.c.incarnation == rented.c.incarnation)
-    )
     source = source.join(jobs, jobs.c.id == attempts.c.job) if by == "user" else source
     key = {"pool": rented.c.pool, "job": attempts.c.job, "user": jobs.c.user}[by]
-    used = select(key, func.sum(held * rented.c.price), func.sum(held)).select_from(source).where(priced, overlap)
+    used = select(key, func.sum(held * rented.c.price), func.sum(held)).select_from(source).where(priced)
     lines = list(starmap(Line, connection.execute(used.group_by(key)).all()))
     lines.sort(key=attrgetter("dollars"), reverse=True)
 

@@ -45,6 +45,11 @@ def is_own_pool(name: str) -> bool:
     return bool(re.fullmatch(OWN_POOL_PATTERN, name))
 
 
+def pool_label(name: str) -> str:
+    """For totals by pool, in which the pools of single jobs count as one."""
+    return "(own workers)" if is_own_pool(name) else name
+
+
 def encode_need(need: Need) -> str:
     return json.dumps(need, separators=(",", ":"))
 
