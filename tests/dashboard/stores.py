@@ -33,7 +33,7 @@ def fill(connection, wanted):
     plain = dict.fromkeys(("priority", "rank", "task", "attempts", "recoveries", "restarts", "run_seconds"), 0)
     plain |= {"name": None, "user": "ann", "status": "PENDING", "num_jobs": 1, "after": [], "has_hook": False}
     plain |= {"pool": "gpu", "need": _NEED, "tasks": [task | {"own_pool": None, "settings": {}}], "submitted_at": 0}
-    plain |= {"worker": None, "ended_at": None}
+    plain |= {"worker": None, "ended_at": None, "reason": None}
     jobs, attempts = [], []
     for id, job in enumerate(wanted, 1):
         jobs.append(plain | {"id": id} | job)

@@ -156,8 +156,9 @@ def test_a_huge_log_is_read_from_near_its_end(project):
     assert dashboard.log(context, 1, 1, 0, size) == dashboard.LogPiece(size, b"")
 
 
-def test_a_log_is_read_from_the_teams_bucket(project, tmp_path):
-    context = open_context(project, bucket=f"file://{tmp_path}")
+@pytest.mark.slow
+def test_a_log_is_read_from_the_teams_bucket(project, postgres, tmp_path):
+    context = open_context(project, store=postgres.new_database(), bucket=f"file://{tmp_path}")
     with context.store.write() as connection:
         fill(connection, [{"status": "RUNNING", "ran": ("gpu-0", 0, NOW, None)}])
     assert dashboard.log(context, 1, 1, 0, 0) == dashboard.LogPiece(0, b"")
