@@ -26,12 +26,20 @@ def _cells(text: str) -> int:
     return cell_len(text)
 
 
-def _padded(cell: str, width: int, colour: str | None) -> str:
+def _padded(cell: str, width: int) -> str:
     if (room := width - _cells(cell)) >= 0:
-        return paint(cell, colour) + " " * room
+        return cell + " " * room
     from rich.cells import set_cell_size
 
     return set_cell_size(cell, width - len(_CUT)) + _CUT
+
+
+def _column(name: str, cells: list[str], width: int) -> list[str]:
+    # A long table has few distinct cells.
+    shown = {cell: _padded(cell, width) for cell in set(cells)}
+    if name in ("STATUS", "EVENT"):
+        shown = {cell: text.replace(cell, paint(cell, _COLOURS.get(cell))) for cell, text in shown.items()}
+    return [shown[cell] for cell in cells]
 
 
 def _wrapped(text: str, width: int) -> Iterator[str]:
@@ -66,17 +74,18 @@ def table_lines(
     header: Sequence[str], rows: Iterable[Sequence[object]], *, spare: Sequence[str] = (), note: str | None = None
 ) -> Iterator[str]:
     """In a narrow terminal the column `note` moves under its row, and `spare` columns are left out, in that order."""
-    texts = ([printable(_EMPTY if cell in (None, "") else str(cell)) for cell in row] for row in rows)
-    body = [dict(zip(header, row, strict=True)) for row in texts]
-    table = [dict(zip(header, header, strict=True)), *body]
-    widths = {name: max(_cells(row[name]) for row in table) for name in header}
+    columns = {
+        str(cells[0]): [_EMPTY if cell in (None, "") else printable(str(cell)) for cell in cells]
+        for cells in zip(header, *rows, strict=True)
+    }
+    widths = {name: max(map(_cells, set(cells))) for name, cells in columns.items()}
     if limit := terminal_width():
         widths = _fit(widths, limit, spare, note)
-    for row in table:
-        colours = {name: _COLOURS.get(row[name]) for name in ("STATUS", "EVENT") if name in row}
-        yield _GAP.join(_padded(row[name], width, colours.get(name)) for name, width in widths.items()).rstrip()
-        if limit and note and note not in widths and row is not table[0] and row[note] != _EMPTY:
-            yield from _wrapped(row[note], limit)
+    shown = [_column(name, columns[name], width) for name, width in widths.items()]
+    for index, row in enumerate(zip(*shown, strict=True)):
+        yield _GAP.join(row).rstrip()
+        if index and limit and note and note not in widths and columns[note][index] != _EMPTY:
+            yield from _wrapped(columns[note][index], limit)
 
 
 def print_table(
