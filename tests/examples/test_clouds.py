@@ -5,6 +5,7 @@ Setting such machines up and running jobs on them is left to each infra's contra
 
 import json
 import os
+import re
 
 import pytest
 from ruamel.yaml import YAML
@@ -71,7 +72,9 @@ def test_the_readmes_plan_is_what_plan_prints(gcp, project):
     page = list(blocks(ROOT / "README.md"))
     project.write(next(block.text for block in page if block.language == "yaml"))
     (shown,) = (block.text for block in page if block.language == "console")
-    assert_shows("$ poolform plan\n" + project.cli("plan").stdout, shown)
+    printed = "$ poolform plan\n" + project.cli("plan").stdout
+    # The names of firewall rules follow from the stack's mark, which is random.
+    assert_shows(*(re.sub(r"train-[0-9a-f]{6}", "train-DIGEST", text) for text in (printed, shown)))
 
 
 def test_gcp(gcp, project):
