@@ -50,6 +50,7 @@ class Backend:
             "PULUMI_SELF_MANAGED_STATE_DISABLE_CHECKPOINT_BACKUPS": "true",
             "PULUMI_DISABLE_CHECKPOINT_BACKUPS": "true",
             **self.location,
+            "PULUMI_BACKEND_URL": _without_attributes(self.location["PULUMI_BACKEND_URL"]),
         }
 
     @property
@@ -132,7 +133,7 @@ class Backend:
         """The engine keeps a copy of the state for every update, and a pool that scales makes many."""
         if not self.project.backend:
             history = home() / "state" / ".pulumi" / "history" / self.project.name / self.project.stack
-            for path in sorted(history.glob("*"))[: -4 * _KEPT_HISTORY]:
+            for path in sorted(history.glob("*"))[: -2 * _KEPT_HISTORY]:
                 path.unlink()
 
     def explain(self, message: str) -> PoolformError:
@@ -142,6 +143,14 @@ class Backend:
             return PoolformError(f"The passphrase of {self.project} is missing or wrong. {fix}")
         cause = " ".join(message.replace("error: ", "").split())
         return PoolformError(f"The state of {self.project} cannot be used: {cause}")
+
+
+def _without_attributes(url: str) -> str:
+    """Beside each file the engine would rewrite one of attributes in place, and no state can be read while that is
+    empty: for a moment in each update, or for good after a kill or a full disk."""
+    if not url.startswith("file://") or "metadata=" in url:
+        return url
+    return f"{url}{'&' if '?' in url else '?'}metadata=skip"
 
 
 def _files(folder: Path) -> dict[str, str]:

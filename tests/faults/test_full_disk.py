@@ -99,6 +99,8 @@ def test_a_full_disk_under_the_store_refuses_new_work_and_loses_none(project, tm
     assert (tmp_path / "ledger").read_text() == "once\n"
     assert len(project.stack.jobs(all=True)) == before
     assert project.stack.plan().changes == ()
+    # The engine rewrites these in place, and one that is left empty makes the state unreadable.
+    assert list((project.home / "state").rglob("*.attrs")) == []
 
 
 def ended_job(state):
