@@ -1,0 +1,117 @@
+"""Today's code, on what each recorded version left behind. Mend the code when this fails, not the recording."""
+
+import contextlib
+import fcntl
+import importlib.metadata
+import json
+import shutil
+import sqlite3
+import subprocess
+import threading
+
+import pytest
+
+from poolform.infras.local import folders
+from poolform.model.spec_file import load_spec
+from poolform.stacks.proposal import Wish, propose
+from poolform.stacks.rollout import finished
+from poolform.worker.layout import NodeFolder
+from tests.faults.upgrades.declared import desire_of
+from tests.faults.upgrades.old_runner import OldRunner, covers
+from tests.faults.upgrades.recording import FOLDER, HOST, STATE, STORE, VERSIONS, declared
+from tests.harness import until
+
+each_version = pytest.mark.parametrize("version", sorted(VERSIONS.iterdir()), ids=lambda path: path.name)
+
+
+def test_this_version_is_recorded():
+    assert (VERSIONS / importlib.metadata.version("poolform")).is_dir(), "run scripts/record-version"
+
+
+@each_version
+@pytest.mark.slow
+def test_an_upgrade_alone_changes_no_machine_on_any_infra(version):
+    recorded = json.loads((version / "clouds.json").read_text())
+    before = desire_of(recorded["intent"])
+    after = finished(propose(before, Wish(load_spec(version / "project/clouds.yaml", "dev", {}))).intent)
+    assert after == before.intent
+    assert {name: revision.software for name, revision in after.revisions.items()} == recorded["software"]
+    assert declared(json.loads(after.document())) == recorded["resources"]
+
+
+def restore(version, project):
+    """Returns the worker's node."""
+
+    def text(name):
+        return (version / name).read_text().replace(FOLDER, str(project.home.parent))
+
+    shutil.copytree(version / "project", project.folder, dirs_exist_ok=True)
+    state = text("state.json").replace(f'"host": "{HOST}"', f'"host": "{folders.host()}"')
+    for name, content in (json.loads(text("home.json")) | {STATE: state}).items():
+        (project.home / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.home / name).write_bytes(content.encode("latin-1"))
+    with contextlib.closing(sqlite3.connect(project.home / STORE)) as store:
+        store.executescript(text("store.sql"))
+    (launch,) = project.home.glob("workers/*/*/*/launch.json")
+    (folders.volumes_folder(launch.parts[-4]) / "scratch").mkdir(parents=True)
+    return NodeFolder(launch.parent)
+
+
+@contextlib.contextmanager
+def old_node(version, node, installation):
+    """It is alive, runs another installation's Python, and its runner is the recording."""
+    runner = OldRunner((version / "wire.jsonl").read_text().splitlines(), json.loads(node.launch.read_text())["token"])
+    threading.Thread(target=runner.serve_forever, daemon=True).start()
+    node.runner_port.write_text(str(runner.server_address[1]))
+    node.environment.mkdir()
+    (node.environment / "built-from").write_text("an older Python and Ray")
+    with (
+        runner,
+        node.daemon_lock.open("w") as lock,
+        subprocess.Popen(["sleep", "900"], start_new_session=True) as daemon,
+    ):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        info = {"pid": daemon.pid, "ray_port": 1, "short": str(installation / "short"), "prefix": str(installation)}
+        node.info.write_text(json.dumps(info))
+        try:
+            yield runner
+            assert daemon.poll() is None
+        finally:
+            daemon.kill()
+            runner.shutdown()
+
+
+@each_version
+@pytest.mark.slow
+def test_an_older_stack_opens_whole_and_its_worker_and_jobs_go_on(version, project, tmp_path):
+    node = restore(version, project)
+    launch = node.launch.read_text()
+    with old_node(version, node, tmp_path) as runner:
+        for now, then in zip(
+            project.json("jobs", "--all"), json.loads((version / "jobs.json").read_text()), strict=True
+        ):
+            assert covers(now, then if then["ended_at"] else then | {key: now[key] for key in ("duration", "reason")})
+        assert project.log(1) == "a line of data\n"
+        assert [attempt.exit_code for attempt in project.stack.history(2).attempts] == [3, 3]
+
+        # First the other way round: a worker that is newer than we are is told nothing, and is not given up.
+        runner.hello["protocol"] += 1000
+        orders = len(runner.orders)
+        plan = project.stack.apply(version / "saved.plan", wait=False)
+        assert (plan.changes, plan.drift) == ((), ())
+        until(lambda: "a newer poolform set it up" in (project.job(3).reason or ""))
+        assert len(runner.orders) == orders
+        runner.hello["protocol"] -= 1000
+
+        until(lambda: runner.surprises or project.job(5).status == "RUNNING")
+        assert runner.surprises == []
+        project.stack.cancel(5)
+        until(lambda: runner.surprises or not runner.orders)
+        assert runner.surprises == []
+        ends = [(job.status, job.attempts) for job in project.stack.jobs([3, 4, 5])]
+        assert ends == [("SUCCEEDED", 1), ("SUCCEEDED", 1), ("CANCELLED", 1)]
+        assert (project.log(3), project.log(4)) == ("before\nafter\n", "a file of the job's own\n")
+        # Either would have pulled Ray from under the running job.
+        assert node.launch.read_text() == launch
+        assert (node.environment / "built-from").read_text() == "an older Python and Ray"
+        project.cli("scheduler", "stop")
