@@ -147,7 +147,8 @@ class GcpComponents(InfraComponents):
         ssh_from = options.ssh_from or (_IAP if options.iap else _PRIVATE if options.jump_host else ANYWHERE)
         ports = resources_of(worker).ports
         # Named by its content, so that old and new rules can stand side by side while a change rolls through a pool.
-        name = f"support.gcp/{_first_pool(worker)}-{digest([host.project, host.network, ssh_from, ports])[:6]}"
+        # Not by the mark, which a new stack draws again between a saved plan and its apply.
+        name = f"support.gcp/{_first_pool(worker)}-{digest([host.project, options.vpc, ssh_from, ports])[:6]}"
         if name not in self._firewalls:
             self._firewalls[name] = GcpFirewall(
                 name,

@@ -5,7 +5,6 @@ Setting such machines up and running jobs on them is left to each infra's contra
 
 import json
 import os
-import re
 
 import pytest
 from ruamel.yaml import YAML
@@ -56,7 +55,7 @@ def cluster(running_cluster, monkeypatch):
     return running_cluster
 
 
-def apply(project, example, **overrides):
+def apply(project, example, plan_file=None, **overrides):
     """A pool that starts from zero gets a worker, and no `setup` looks for the internet."""
     text = (ROOT / "examples" / example / "poolform.yaml").read_text()
     pools = {
@@ -64,7 +63,9 @@ def apply(project, example, **overrides):
         for name, pool in YAML(typ="safe").load(text)["pools"].items()
     }
     project.write(f"{text}\nstacks: {json.dumps({'dev': {'pools': pools}})}\n")
-    plan = project.stack.apply(wait=False)
+    if plan_file:
+        project.stack.plan(out=plan_file)
+    plan = project.stack.apply(plan_file, wait=False)
     assert {change.pool for change in plan.changes if change.kind == "worker"} == set(pools)
 
 
@@ -72,13 +73,12 @@ def test_the_readmes_plan_is_what_plan_prints(gcp, project):
     page = list(blocks(ROOT / "README.md"))
     project.write(next(block.text for block in page if block.language == "yaml"))
     (shown,) = (block.text for block in page if block.language == "console")
-    printed = "$ poolform plan\n" + project.cli("plan").stdout
-    # The names of firewall rules follow from the stack's mark, which is random.
-    assert_shows(*(re.sub(r"train-[0-9a-f]{6}", "train-DIGEST", text) for text in (printed, shown)))
+    assert_shows("$ poolform plan\n" + project.cli("plan").stdout, shown)
 
 
 def test_gcp(gcp, project):
-    apply(project, "gcp")
+    # A new stack has another mark in each plan, which must not make a saved one stale.
+    apply(project, "gcp", plan_file="first.plan")
     types = {vm["machineType"].rpartition("/")[2] for vm in gcp.all("instances").values()}
     assert types >= {"g2-standard-4", "a3-highgpu-1g"}
     assert (len(gcp.ledger("resizeRequests")), len(gcp.ledger("nodes"))) == (1, 1)
