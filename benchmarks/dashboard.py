@@ -1,11 +1,13 @@
 """The dashboard over a store of 100,000 jobs: `python -m benchmarks.dashboard`."""
 
+import os
 import statistics
 import time
 
+import psutil
 from sqlalchemy import delete, update
 
-from benchmarks.measure import report, scratch_project, seconds
+from benchmarks.measure import report, scratch_project
 from poolform.jobs import schema
 from tests.dashboard import rig
 from tests.dashboard.stores import fill, open_context, set_pool
@@ -46,13 +48,20 @@ def first_view(browser, served, view, note=""):
 
 
 def answer(served, path, note=""):
-    def ask(path):
-        return seconds(lambda: served.client.get(path, headers=served.bearer).raise_for_status(), 9)
+    """The server's processor time, which is what polling costs."""
+    server = psutil.Process(served.process.pid)
 
-    report(f"answering `{path}`{note}", ask(path), "", "ms", ask("/static/icon.svg"), "a static file")
+    def cost(path, times):
+        before = sum(server.cpu_times()[:2])
+        for _ in range(times):
+            served.client.get(path, headers=served.bearer).raise_for_status()
+        return (sum(server.cpu_times()[:2]) - before) / times
+
+    report(f"answering `{path}`{note}", cost(path, 5), "", "ms", cost("/static/icon.svg", 50), "a static file")
 
 
 def main():
+    print(f"Load average at the start: {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.")
     with scratch_project() as project, rig.browser() as browser:
         store, now = open_context(project).store, time.time()
         with store.write() as connection:

@@ -5,7 +5,7 @@ import { capital, count, dollars, number, percent, portion, sum } from "./format
 import { badge, command, empty, jobTitle, meter, nothing, tile } from "./parts.js";
 import { ask } from "./server.js";
 
-const MOST_JOBS = 6;
+const MOST_JOBS = 8;
 const hue = (holder) => `hue${holder.job % 6}`;
 
 function tiles(workers, { jobs }) {
@@ -19,7 +19,7 @@ function tiles(workers, { jobs }) {
   const unpriced = workers.filter((worker) => worker.hourly_cost === null).length;
   const spending = [
     hourly && `${dollars(idle)} of it idle (${percent(idle, hourly)})`,
-    unpriced && `${count(unpriced, "worker")} of unknown price`,
+    unpriced && `${number(unpriced)} unpriced`,
   ].filter(Boolean);
   return h(
     "div.tiles",
@@ -40,7 +40,7 @@ function device(holders, name) {
       h(
         `a.${hue(holder)}`,
         { href: `#/jobs/${holder.job}`, tabindex: -1, style: { width: portion(holder.share, 1) } },
-        String(holder.job).length <= 5 * holder.share && holder.job,
+        String(holder.job).length <= 6 * holder.share && holder.job,
       ),
     ),
   );

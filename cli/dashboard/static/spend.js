@@ -1,7 +1,7 @@
 // Spend over time, and the share of it that was idle.
 
 import { h } from "./dom.js";
-import { clock, dollars, percent, portion, span, sum } from "./format.js";
+import { clock, dollars, number, percent, portion, span, sum } from "./format.js";
 import { choice, command, empty, legend, meter, table, tile, timeAxis } from "./parts.js";
 import { ask } from "./server.js";
 
@@ -18,6 +18,7 @@ function scale(most) {
 
 function chart({ since, step, steps }) {
   const rules = scale(Math.max(...steps.map((each) => each.dollars)));
+  const label = (amount) => (rules.every(Number.isInteger) ? `$${number(amount)}` : dollars(amount));
   const height = (amount) => ({ style: { height: portion(amount, rules[0]) } });
   function column({ dollars: all, idle }, index) {
     const start = since + index * step;
@@ -28,7 +29,7 @@ function chart({ since, step, steps }) {
     "div.chart",
     h(
       "div.plot",
-      rules.map((amount) => h("div.level", { style: { bottom: portion(amount, rules[0]) } }, h("span", dollars(amount)))),
+      rules.map((amount) => h("div.level", { style: { bottom: portion(amount, rules[0]) } }, h("span", label(amount)))),
       steps.map(column),
     ),
     timeAxis(since, since + steps.length * step),
