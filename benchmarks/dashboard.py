@@ -1,5 +1,6 @@
 """The dashboard over a store of 100,000 jobs: `python -m benchmarks.dashboard`."""
 
+import contextlib
 import os
 import statistics
 import time
@@ -15,6 +16,11 @@ from tests.dashboard.stores import fill, open_context, set_pool
 JOBS, WAITING, WORKERS, DAYS = 100_000, 1000, 25, 20
 GPUS = 8 * WORKERS
 VIEWS = ("pools", "jobs", "jobs/50000", "timeline", "spend?period=30d")
+_UNTIL_DRAWN = """selector => new Promise(done => {
+    const look = () => document.querySelector(selector) && requestAnimationFrame(() => setTimeout(done));
+    new MutationObserver(look).observe(document, {childList: true, subtree: true});
+    look();
+})"""
 
 
 def history(now):
@@ -28,23 +34,37 @@ def history(now):
     yield from ({"name": "next", "submitted_at": now} for _ in range(WAITING))
 
 
+def processor_times():
+    """Of the server, the browser and its driver, by process."""
+    found = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            found[process.pid] = sum(process.cpu_times()[:2])
+    return found
+
+
 def drawn(browser, address, selector):
-    """In a new tab with nothing cached, from asking for the address to the frame after the view is on the page."""
+    """In a new tab with nothing cached, from asking for the address to the frame after the view is on the page.
+
+    By the clock, and in processor time, which other work on the machine changes far less.
+    """
     page = browser.new_page()
-    began = time.perf_counter()
+    before, began = processor_times(), time.perf_counter()
     page.goto(address, wait_until="commit")
-    page.wait_for_function("selector => document.querySelector(selector)", arg=selector)
-    page.evaluate("() => new Promise(done => requestAnimationFrame(() => setTimeout(done)))")
-    taken = time.perf_counter() - began
+    page.evaluate(_UNTIL_DRAWN, selector)
+    taken, after = time.perf_counter() - began, processor_times()
     page.close()
-    return taken
+    return taken, sum(seconds - before.get(pid, 0) for pid, seconds in after.items())
 
 
-def first_view(browser, served, view, note=""):
-    bare, full = f"{served.origin}/static/icon.svg", f"{served.address}#/{view}"
-    times = [(drawn(browser, full, "main .card:not(.empty)"), drawn(browser, bare, "svg")) for _ in range(5)]
-    taken, baseline = map(statistics.median, zip(*times, strict=True))
-    report(f"first view of `{view}`{note}", taken, "1 s", "s", baseline, "a tab with one icon")
+def medians(*how):
+    return [statistics.median(column) for column in zip(*(drawn(*how) for _ in range(3)), strict=True)]
+
+
+def first_view(browser, served, view, baselines, note=""):
+    times = medians(browser, f"{served.address}#/{view}", "main .card:not(.empty)")
+    for kind, taken, baseline in zip(("by the clock", "processor time"), times, baselines, strict=True):
+        report(f"first view of `{view}`{note}, {kind}", taken, "1 s", "s", baseline, "a tab with one icon")
 
 
 def answer(served, path, note=""):
@@ -57,7 +77,7 @@ def answer(served, path, note=""):
             served.client.get(path, headers=served.bearer).raise_for_status()
         return (sum(server.cpu_times()[:2]) - before) / times
 
-    report(f"answering `{path}`{note}", cost(path, 5), "", "ms", cost("/static/icon.svg", 50), "a static file")
+    report(f"answering `{path}`{note}", cost(path, 3), "", "ms", cost("/static/icon.svg", 20), "a static file")
 
 
 def main():
@@ -68,8 +88,9 @@ def main():
             set_pool(connection, now - DAYS * 86400, WORKERS)
             fill(connection, history(now))
         with rig.dashboard(project) as served:
+            bare = medians(browser, f"{served.origin}/static/icon.svg", "svg")
             for view in VIEWS:
-                first_view(browser, served, view)
+                first_view(browser, served, view, bare)
             for path in (*(f"/api/{view}" for view in ("summary", *VIEWS, "jobs?search=sweep-7")), "/metrics"):
                 answer(served, path)
 
@@ -78,7 +99,7 @@ def main():
                 connection.execute(
                     update(schema.jobs).where(schema.jobs.c.status == "SUCCEEDED").values(status="PENDING")
                 )
-            first_view(browser, served, "jobs?status=waiting", ", 99,800 waiting")
+            first_view(browser, served, "jobs?status=waiting", bare, ", 99,800 waiting")
             answer(served, "/api/jobs?status=waiting", ", 99,800 waiting")
             answer(served, f"/api/jobs/{JOBS}", ", the last of them")
 
