@@ -74,6 +74,7 @@ def _as_saved(context: Context, plan_file: "str | os.PathLike[str]") -> planning
 
 
 def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_seconds: float | None) -> None:
+    from ..stacks.state import receipts
     from . import writing
 
     writing.keep_files(context, planned)
@@ -87,6 +88,9 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
     moved = planned.preview.drift.keys() | planned.preview.moved
     stepped = {step.key for step in planned.preview.steps}
     repairs, others = moved & stepped - lost, stepped - moved
+    # A repair carries out the last intent. After a destroy that was cut short, that would delete what is wanted again.
+    if planned.state.unsettled() - receipts(planned.state.intent).keys():
+        repairs &= receipts(planned.state.intent).keys()
 
     def change(desire: "Desire") -> "Desire":
         from ..stacks.proposal import propose

@@ -52,6 +52,11 @@ def main() -> None:
     except ChangesPending:
         sys.exit(2)
     except SystemExit as ending:
+        if ending.code == 130:
+            # After Ctrl-C, an ordinary exit would wait for every thread that a cloud keeps waiting.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(130)
         # typer's 2 for a usage error would read as "the plan has changes". A job's own 2 comes as JobEnded.
         sys.exit(1 if ending.code == 2 else ending.code)
     except jobs.JobEnded as ending:

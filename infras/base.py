@@ -173,6 +173,8 @@ class Marked:
     incarnation: int | None = None
     # Dollars an hour. None is unknown.
     price: float | None = None
+    # Where a cloud lets names repeat, a list that lags can lead to a second of its kind. Its record then holds `id`.
+    may_have_twin: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from lightkube.utils.quantity import parse_quantity
 
 from ..infras.kubernetes.access import verify
 from ..infras.kubernetes.claims import CLAIMS, delete_claim
-from ..infras.kubernetes.client import Client, Object
+from ..infras.kubernetes.client import Client, Object, Refusal
 from ..model.faults import CloudError, Fault
 from ..model.infras.kubernetes.names import KEY_ANNOTATION, MARK_LABEL
 from ..model.infras.kubernetes.spelling import size_quantity
@@ -111,7 +111,13 @@ class Claim(Resource):
             "resources": {"requests": {"storage": size_quantity(inputs["size"])}},
         }
         body = {"metadata": metadata, "spec": spec}
-        return _described(self._call(inputs, lambda c: c.request("POST", c.path(CLAIMS), body)), inputs)
+        try:
+            return _described(self._call(inputs, lambda c: c.request("POST", c.path(CLAIMS), body)), inputs)
+        except Refusal as refusal:
+            # A try whose answer was lost may have got through.
+            if refusal.status == 409 and (claim := self._find(inputs)) and _is_ours(claim, inputs):
+                return _described(claim, inputs)
+            raise
 
     def read(self, existing: Existing, inputs: Properties) -> Existing | None:
         claim = self._find(inputs)

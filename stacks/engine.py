@@ -53,7 +53,10 @@ class Command(automation.PulumiCommand):
         try:
             code = self._process.wait()
         except KeyboardInterrupt:
-            self.interrupt()
+            # Only a preview gets here. It has nothing to record, and if asked would wait for a cloud that hangs.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            _end_event_log(args)
             raise
         result = automation.CommandResult(out.read_text(), err.read_text(), code)
         if code:
@@ -98,7 +101,9 @@ class Run:
     def hear(self, event: automation.EngineEvent) -> None:
         if (diagnostic := event.diagnostic_event) and diagnostic.severity == "error":
             key = "" if "pulumi:pulumi:Stack::" in (diagnostic.urn or "") else key_of(diagnostic.urn or "")
-            self.errors.setdefault(key, _uncoloured(diagnostic.message))
+            # The engine's words for a component that it skipped. Taken for a refusal, they would cost it its offer.
+            if "whose registration isn't pending" not in diagnostic.message:
+                self.errors.setdefault(key, _uncoloured(diagnostic.message))
         elif event.res_outputs_event and (step := event.res_outputs_event.metadata).op.value == "refresh":
             self._refreshed(step)
         elif event.resource_pre_event:

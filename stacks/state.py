@@ -48,6 +48,8 @@ class State:
     # Whether an engine was killed in the middle of a step.
     interrupted: bool = False
     secrets_provider: Mapping[str, Any] = field(default_factory=dict[str, Any])
+    # The infras on which such a step was a create.
+    cut_short: frozenset[str] = frozenset()
 
     @property
     def intent(self) -> Intent:
@@ -58,6 +60,18 @@ class State:
         wanted = receipts(intent or self.intent)
         present = {key for key in {*self.records, *self.built} if key != INTENT and not key.startswith("support.")}
         return {key for key in wanted.keys() | present if key not in wanted or wanted[key] != self.built.get(key)}
+
+    def unfinished_infras(self) -> set[str]:
+        """Where a create may have had its effect, though the engine recorded none."""
+        workers = (
+            w for name, w in self.intent.workers.items() if self.built.get(name, {}).get("incarnation") != w.incarnation
+        )
+        volumes = (volume for name, volume in self.intent.volumes.items() if volume_key(name) not in self.records)
+        return {
+            *self.cut_short,
+            *(w.offer.place.infra for w in workers if w.offer),
+            *(v.spec.infra.infra for v in volumes),
+        }
 
     def volume(self, name: str) -> BuiltVolume:
         return BuiltVolume(self.desire.volume(name), self.records.get(volume_key(name), ()))
@@ -110,7 +124,14 @@ def parse_state(exported: str | None) -> State:
         desire = Desire.parse(document, inputs["secrets"])
     elif records:
         raise PoolformError("A Pulumi stack of this name exists, but is not poolform's. Choose another name or stack.")
-    interrupted = bool(deployment.get("pending_operations"))
+    steps: list[Any] = deployment.get("pending_operations") or []
+    cut_short = frozenset(_infra_of(step["resource"]["type"]) for step in steps if step["type"] == "creating")
+    secrets_provider: Mapping[str, Any] = deployment.get("secrets_providers") or {}
     return State(
-        desire or blank(), True, version, records, built, interrupted, deployment.get("secrets_providers") or {}
+        desire or blank(), True, version, records, built, bool(steps), secrets_provider, cut_short - {"index", "pulumi"}
     )
+
+
+def _infra_of(type: str) -> str:
+    """Of "poolform:gcp:Vms", and of another plugin's "gcp:compute/network:Network"."""
+    return type.removeprefix("poolform:").partition(":")[0]

@@ -72,8 +72,18 @@ def _is_recorded(thing: Marked, state: State) -> bool:
     return any(record.id == thing.id for records in state.records.values() for record in records)
 
 
+def _is_twin(thing: Marked, state: State) -> bool:
+    """Whether the engine has finished its worker or volume with another in its place."""
+    records = state.records.get(thing.key, ())
+    is_known = any(thing.id in (record.id, *record.outputs.values()) for record in records)
+    is_finished = thing.key in state.built and state.built[thing.key].get("incarnation") == thing.incarnation
+    return thing.may_have_twin and bool(records) and is_finished and not is_known and not _is_recorded(thing, state)
+
+
 def is_orphan(thing: Marked, state: State) -> bool:
     intent = state.intent
+    if _is_twin(thing, state):
+        return True
     if thing.kind == "volume":
         # One that we made may since have been adopted under another name.
         return thing.key not in {volume_key(name) for name in intent.volumes} and not _is_recorded(thing, state)

@@ -4,12 +4,14 @@ It hosts the program and the plugin, so the update finishes and is recorded even
 """
 
 import asyncio
+import contextlib
 import json
 import os
 import re
 import signal
 import socket
 import sys
+import threading
 import time
 from typing import Any
 
@@ -17,16 +19,20 @@ import psutil
 from pulumi import automation
 
 from ..model.errors import PoolformError
+from ..model.faults import CloudError, Fault
 from ..model.project import Project
 from . import engine
-from .backend import Backend
+from .backend import Backend, Superseded
 from .intent import Desire
+from .leftovers import remove_leftovers
 from .state import INTENT, parse_state
-from .survey import sweep
+from .updates import doubts
 
 _LOCK = re.compile(r"created by (?P<user>\S*)@(?P<host>\S+) \(pid (?P<pid>\d+)\) at (?P<time>\S+)")
 _LOCK_ID = re.compile(r"([0-9a-f-]{36})\.json")
 _ORPHAN_PATIENCE = 600
+# Set by Ctrl-C, which may come while no engine runs to be told.
+_stopping = threading.Event()
 
 
 def _local_engine(lock: re.Match[str]) -> psutil.Process | None:
@@ -46,26 +52,68 @@ def _is_orphan(process: psutil.Process) -> bool:
         return False
 
 
+def _is_locked(error: automation.CommandError) -> bool:
+    return isinstance(error, automation.ConcurrentUpdateError) or "currently locked" in str(error)
+
+
+def _refresh(run: engine.Run, **options: Any) -> None:
+    """A cloud that does not answer must not hold up the others. What needs it fails in the update."""
+    try:
+        run.stack.refresh(parallel=engine.server.PARALLEL, **options)
+    except automation.CommandError as error:
+        if _is_locked(error):
+            raise
+
+
+def _up(run: engine.Run, backend: Backend, order: dict[str, Any], desire: Desire) -> dict[str, str]:
+    try:
+        engine.up(run, desire, order["based_on"], order["keys"], order["refresh"])
+    except automation.CommandError as error:
+        if _is_locked(error):
+            raise
+        if "changed by someone else" in run.errors.get(INTENT, ""):
+            raise Superseded from None
+        return run.errors or {"": str(backend.explain(str(error).rpartition("stderr:")[2]))}
+    return {}
+
+
+def _carry_out(run: engine.Run, backend: Backend, order: dict[str, Any], desire: Desire) -> dict[str, str]:
+    """Creates that were cut short stay in the state until their infras are swept, so a second crash loses nothing."""
+
+    def sweep(infras: set[str]) -> dict[str, PoolformError]:
+        if not infras or _stopping.is_set():
+            return {}
+        return asyncio.run(remove_leftovers(backend.project, infras, desire, order["based_on"], order["interrupted"]))
+
+    unfinished, cut_short = set(order["unfinished"]), set(order["cut_short"])
+    if order["interrupted"] and not _stopping.is_set():
+        _refresh(run, clear_pending_creates=not cut_short)
+    failures = sweep(unfinished)
+    if _stopping.is_set():
+        return {"": "the update was interrupted before it began"}
+    errors = _up(run, backend, order, desire)
+    # Again, for what a list showed too late.
+    failures |= sweep(unfinished - failures.keys())
+    if cut_short and not cut_short & failures.keys() and not _stopping.is_set():
+        with contextlib.suppress(automation.CommandError):
+            _refresh(run, clear_pending_creates=True, target=[f"**::{INTENT}"])
+    for infra, error in failures.items():
+        # Credentials that list nothing have most likely made nothing, and must not keep a pool from moving elsewhere.
+        if infra in cut_short or (isinstance(error, CloudError) and error.fault is Fault.UNAVAILABLE):
+            advice = f'What an unfinished update left on {infra} may still bill: see "poolform orphans".'
+            errors.setdefault(f"support.{infra}", CloudError(Fault.UNAVAILABLE, f"{error} {advice}").tagged())
+    return errors
+
+
 def _attempt(backend: Backend, order: dict[str, Any], desire: Desire) -> dict[str, Any]:
     with engine.session(backend, order["secrets_provider"]) as run:
-        signal.signal(signal.SIGINT, lambda *_: run.command.interrupt())
+        signal.signal(signal.SIGINT, lambda *_: (_stopping.set(), run.command.interrupt()))
         try:
-            if order["interrupted"]:
-                run.stack.refresh(clear_pending_creates=True, parallel=engine.server.PARALLEL)
-                # Other plugins cannot adopt what a killed engine made, and would fail on its name.
-                asyncio.run(sweep(backend.project, desire.owner))
-            engine.up(run, desire, order["based_on"], order["keys"], order["refresh"])
-            if order["interrupted"]:
-                asyncio.run(sweep(backend.project, desire.owner))
-        except automation.ConcurrentUpdateError as error:
-            return {"locked": str(error)}
+            return {"errors": _carry_out(run, backend, order, desire)}
         except automation.CommandError as error:
-            if "currently locked" in str(error):
-                return {"locked": str(error)}
-            if "changed by someone else" in run.errors.get(INTENT, ""):
-                return {"superseded": True}
-            return {"errors": run.errors or {"": str(backend.explain(str(error).rpartition("stderr:")[2]))}}
-        return {"errors": {}}
+            return {"locked": str(error)}
+        except Superseded:
+            return {"superseded": True}
 
 
 def _update(order: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +138,7 @@ def _update(order: dict[str, Any]) -> dict[str, Any]:
         elif suspected == (seen := [lock[0] for lock in locks]):
             # Seen twice with its holder dead. Breaking a lock breaks all, so one just released must not count.
             backend.break_lock()
-            order["interrupted"] = parse_state(backend.export()).interrupted
+            order |= doubts(parse_state(backend.export()))
         else:
             suspected = seen
     backend.forget_old_history()
@@ -98,7 +146,7 @@ def _update(order: dict[str, Any]) -> dict[str, Any]:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, lambda *_: _stopping.set())
     os.umask(0o077)
     # What plugins and programs print must not be taken for the result.
     answer = os.fdopen(os.dup(1), "w")

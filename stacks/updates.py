@@ -23,6 +23,15 @@ async def read_state(project: Project) -> State:
     return parse_state(await asyncio.to_thread(Backend.of(project).export))
 
 
+def doubts(state: State) -> dict[str, Any]:
+    """The part of an order that says what earlier updates left open."""
+    return {
+        "interrupted": state.interrupted,
+        "cut_short": sorted(state.cut_short),
+        "unfinished": sorted(state.unfinished_infras()),
+    }
+
+
 async def update(
     project: Project,
     state: State,
@@ -38,7 +47,7 @@ async def update(
         "secrets": desire.secret_document(),
         "based_on": state.version,
         "exists": state.exists,
-        "interrupted": state.interrupted,
+        **doubts(state),
         "secrets_provider": state.secrets_provider,
         "keys": None if keys is None else sorted(keys),
         "refresh": refresh,

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 import uuid
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -22,6 +23,8 @@ from urllib3.util import Retry
 from ...model.faults import CloudError, Fault
 from .errors import LOG_IN, GoogleError, Json, http_error, operation_error
 
+TIMEOUT = (10, 60)
+RATE_PAUSES = (0.5, 2.0, 4.0, 8.0, 16.0, 32.0)
 _LONGEST_PAUSE = 2.0
 
 
@@ -73,9 +76,20 @@ class Api:
         self._endpoint = endpoint.rstrip("/")
 
     def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Json:
+        """Waits out a rate limit, which Google counts by the minute."""
+        for pause in RATE_PAUSES:
+            try:
+                return self._call(method, path, body, query)
+            except GoogleError as error:
+                if not error.rate_limited:
+                    raise
+            time.sleep(pause)
+        return self._call(method, path, body, query)
+
+    def _call(self, method: str, path: str, body: Json | None, query: Json) -> Json:
         session = _session(os.environ.get("GOOGLE_OAUTH_ACCESS_TOKEN"))
         try:
-            response = session.request(method, f"{self._endpoint}/{path}", params=query, json=body, timeout=(10, 60))
+            response = session.request(method, f"{self._endpoint}/{path}", params=query, json=body, timeout=TIMEOUT)
         except google.auth.exceptions.RefreshError as error:
             fault = Fault.UNAVAILABLE if error.retryable else Fault.REFUSED
             raise CloudError(fault, f"Google did not accept the credentials: {error.args[0]}. {LOG_IN}") from None

@@ -17,7 +17,8 @@ _NOT_HERE = re.compile(
     "|/(accelerator|machine)Types/[^/']+' was not found|Permission denied on 'locations/|Location \\S+ is not found"
     "|reservation.* does not have available resources"
 )
-_BUSY = ("rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED", "resourceNotReady", "RESOURCE_NOT_READY")
+_TOO_FAST = ("rateLimitExceeded", "userRateLimitExceeded", "RATE_LIMIT_EXCEEDED")
+_BUSY = ("resourceNotReady", "RESOURCE_NOT_READY")
 # The HTTP status that goes with each code of a TPU operation.
 _HTTP_OF_RPC = {5: 404, 6: 409, 7: 403, 14: 503}
 
@@ -29,6 +30,7 @@ class GoogleError(CloudError):
         text = " ".join(text.split())
         self.status = status
         self.codes = codes
+        self.rate_limited = bool(codes.intersection(_TOO_FAST)) or "per minute" in text
         fault, advice = self._judge(text)
         super().__init__(fault, f"{text} {advice}".strip())
 
@@ -37,7 +39,7 @@ class GoogleError(CloudError):
         return bool(self.codes & {"accessNotConfigured", "SERVICE_DISABLED"})
 
     def _judge(self, text: str) -> tuple[Fault, str]:
-        if self.codes.intersection(_BUSY) or "per minute" in text:
+        if self.rate_limited or self.codes.intersection(_BUSY):
             return Fault.UNAVAILABLE, ""
         if self.codes & {"QUOTA_EXCEEDED", "quotaExceeded"} or re.search(r"Quota (limit )?'.*exceeded", text):
             if " in zone " in text:

@@ -18,6 +18,10 @@ Object = dict[str, Any]
 
 # Version 5 adds only a way to close a command's input, and needs Kubernetes 1.30.
 _PROTOCOL = Subprotocol("v4.channel.k8s.io")
+TIMEOUT = 30
+# Before each further try of a call that the server is too busy for, unless it asks for longer.
+RETRY_PAUSES = (0.5, 1.0, 2.0)
+_LONGEST_PAUSE = 10
 _WATCH_SECONDS = 60
 _DELETE_SECONDS = 600
 
@@ -39,7 +43,7 @@ class Client:
         self.namespace = namespace or config.namespace
         self.server = config.cluster.server.rstrip("/")
         self._credentials = kubeconfig.Credentials(config)
-        self._http = httpx.AsyncClient(base_url=self.server, verify=self._credentials.tls, timeout=30)
+        self._http = httpx.AsyncClient(base_url=self.server, verify=self._credentials.tls)
 
     def __str__(self) -> str:
         return f'namespace "{self.namespace}" of context "{self.context}"'
@@ -58,7 +62,7 @@ class Client:
         return "/".join((group, "namespaces", self.namespace, kind, *more))
 
     async def request(self, method: str, path: str, body: Object | None = None, **query: str) -> Object:
-        async with self._response(method, path, body, query) as response:
+        async with self._response(method, path, body, query, TIMEOUT) as response:
             return json.loads(await response.aread())
 
     async def find(self, kind: str, name: str) -> Object | None:
@@ -120,11 +124,12 @@ class Client:
 
     @contextlib.asynccontextmanager
     async def _response(
-        self, method: str, path: str, body: Object | None, query: Mapping[str, str], timeout: float = 30
+        self, method: str, path: str, body: Object | None, query: Mapping[str, str], timeout: float
     ) -> AsyncGenerator[httpx.Response]:
         kind = {"Content-Type": "application/merge-patch+json"} if method == "PATCH" else {}
+        pauses, may_log_in = list(RETRY_PAUSES), True
         with self._reaching():
-            for last_try in (False, True):
+            while True:
                 headers = kind | await self._credentials.headers()
                 async with self._http.stream(
                     method, path, json=body, params=query, headers=headers, timeout=timeout
@@ -132,9 +137,15 @@ class Client:
                     if response.is_success:
                         yield response
                         return
-                    if response.status_code != 401 or last_try:
-                        raise self._refusal(response.status_code, await response.aread())
-                self._credentials.expire()
+                    status, said = response.status_code, await response.aread()
+                if status == 401 and may_log_in:
+                    self._credentials.expire()
+                    may_log_in = False
+                elif (status == 429 or status >= 500) and pauses:
+                    asked = response.headers.get("Retry-After", "")
+                    await asyncio.sleep(max(pauses.pop(0), min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else 0))
+                else:
+                    raise self._refusal(status, said)
 
     @contextlib.contextmanager
     def _reaching(self) -> Generator[None]:

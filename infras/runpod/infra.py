@@ -47,10 +47,10 @@ def _marked(mark: str) -> Iterator[Marked]:
             if kind is VOLUMES:
                 if key := volume_key(thing, mark):
                     description += f" ({thing['size']} GB in {thing['dataCenter']})"
-                    yield Marked("volume", f"volume.{key}", thing["id"], description)
+                    yield Marked("volume", f"volume.{key}", thing["id"], description, may_have_twin=True)
             elif (name := worker_name(thing, mark)) and not cluster_of(thing):
                 price = 0 if kind is LOGINS else thing.get("cost")
-                yield Marked("worker", name.key, thing["id"], description, name.incarnation, price)
+                yield Marked("worker", name.key, thing["id"], description, name.incarnation, price, may_have_twin=True)
 
 
 def _foreign_users(mark: str, volume_id: str) -> list[str]:

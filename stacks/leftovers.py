@@ -1,0 +1,59 @@
+"""What an update that was killed, or got no answer, may have made without the state knowing.
+
+The next update deals with it before the engine starts: other plugins cannot adopt it and would fail on its name, and a
+machine that nobody knows of keeps its disks and network from being deleted.
+"""
+
+import asyncio
+import dataclasses
+from collections.abc import Collection
+
+from ..infras.base import Marked
+from ..model.errors import PoolformError
+from ..model.project import Project
+from .intent import Desire
+from .state import State
+from .survey import Infras, is_orphan
+from .updates import read_state
+
+
+def is_leftover(thing: Marked, state: State, following: Desire | None) -> bool:
+    """`following` is what is about to be written. The engine will not delete for it what it has no record of."""
+    then = dataclasses.replace(state, desire=following or state.desire)
+    if thing.kind == "volume":
+        # Only one that the user has asked to delete, for which the intent's letting go of it stands.
+        name = thing.key.removeprefix("volume.")
+        volume = state.intent.volumes.get(name)
+        is_given_up = bool(volume and not volume.spec.use_existing) and name not in then.intent.volumes
+        return is_given_up and thing.key not in state.records and is_orphan(thing, then)
+    return is_orphan(thing, state) or (state.worker(thing.key) is None and is_orphan(thing, then))
+
+
+async def remove_leftovers(
+    project: Project, names: Collection[str], desire: Desire, based_on: str | None, engine_is_dead: bool
+) -> dict[str, PoolformError]:
+    """On the infras with these names. Returns what went wrong on each, so that one that is down holds up no other."""
+    failures: dict[str, PoolformError] = {}
+
+    async def listed(name: str) -> list[Marked]:
+        try:
+            return list(await infras[name].marked())
+        except PoolformError as error:
+            failures[name] = error
+            return []
+
+    async def remove(name: str, things: list[Marked]) -> None:
+        try:
+            for thing in things:
+                if is_leftover(thing, state, desire if state.version == based_on else None):
+                    await infras[name].remove(thing)
+        except PoolformError as error:
+            failures[name] = error
+
+    async with Infras(desire.owner) as infras:
+        if any(listings := await asyncio.gather(*map(listed, names))):
+            # Read after the listing: what a living engine has made by then is recorded, or shows as a step under way.
+            state = await read_state(project)
+            if engine_is_dead or not state.interrupted:
+                await asyncio.gather(*map(remove, names, listings))
+    return failures
