@@ -7,6 +7,8 @@ import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tests.emulators import gate
+
 from .cloud import Call, Cloud, Refusal, invalid, kind_of
 from .compute import Compute
 from .discovery import DOCUMENTS, Invalid, document
@@ -16,6 +18,8 @@ from .tpu import Tpu
 PROJECT = "acme-ml"
 TOKEN = "emulated-token"
 DEFAULT_NETWORK = f"projects/{PROJECT}/global/networks/default"
+_READS_BY_POST = ("listManagedInstances", "getGuestAttributes")
+_REASONS = {400: "invalid", 429: "rateLimitExceeded", 503: "backendError"}
 
 
 class Emulator(Cloud):
@@ -25,6 +29,7 @@ class Emulator(Cloud):
         super().__init__(guests or PaperGuests())
         self.compute = Compute(self)
         self.tpu = Tpu(self, self.compute)
+        self.gate = gate.open_gate
         self.calls = []
         self.problems = []
         self._faults = []
@@ -111,7 +116,8 @@ class Emulator(Cloud):
         call = Call(path.removeprefix(base).partition(":")[0], query, body or {})
         if (handler := (self.tpu if method["id"].startswith("tpu.") else self.compute).handler(method["id"])) is None:
             raise Invalid(f"{method['id']} is not emulated")
-        with self.lock:
+        writes = verb != "GET" and not method["id"].endswith(_READS_BY_POST)
+        with self.gate(gate.Call("gcp", method["id"], writes)), self.lock:
             self.calls.append((method["id"], call.path))
             if call.path.split("/")[1] != PROJECT:
                 raise Refusal(403, "forbidden", f"Required '{method['id']}' permission for '{call.path}'")
@@ -156,6 +162,10 @@ class _Handler(BaseHTTPRequestHandler):
             reply = emulator.serve(self.command, self.path, self.headers["Authorization"], json.loads(raw or "null"))
         except Refusal as refusal:
             self._send(refusal.status, json.dumps(refusal.body()))
+        except gate.Refuse as refusal:
+            self._send(
+                refusal.status, json.dumps(Refusal(refusal.status, _REASONS[refusal.status], str(refusal)).body())
+            )
         except Exception as error:
             emulator.problems.append(f"{self.command} {self.path}: {traceback.format_exc()}")
             self._send(400, json.dumps(invalid(str(error)).body()))

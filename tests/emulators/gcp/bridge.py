@@ -20,6 +20,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 from pulumi.runtime.rpc import UNKNOWN
 
+from tests.emulators.gate import Work
 from tests.fetch.gcp import terraform_provider
 from tests.tools import CACHE
 
@@ -208,7 +209,8 @@ class _Resource:
 def _reporting(method):
     def serve(self, request, context):
         try:
-            return method(self, request)
+            with self.work:
+                return method(self, request)
         except Refused as refusal:
             context.abort(grpc.StatusCode.UNKNOWN, str(refusal))
 
@@ -219,7 +221,7 @@ class Bridge(provider_pb2_grpc.ResourceProviderServicer):
     """`environment` is all that the Terraform provider sees. Put `folder` on the engine's PATH."""
 
     def __init__(self, environment, folder):
-        self.folder = folder
+        self.folder, self.work = folder, Work()
         self._environment = environment
         self._terraform = None
         self._starting = threading.Lock()
@@ -228,9 +230,13 @@ class Bridge(provider_pb2_grpc.ResourceProviderServicer):
         port = self._server.add_insecure_port("127.0.0.1:0")
         self._server.start()
         folder.mkdir(parents=True, exist_ok=True)
-        # It ends with the engine, even if that is killed.
-        (folder / "pulumi-resource-gcp").write_text(f"#!/bin/sh\necho {port}\nexec tail --pid=$PPID -f /dev/null\n")
-        (folder / "pulumi-resource-gcp").chmod(0o755)
+        self.add_launcher("gcp", port)
+
+    def add_launcher(self, plugin, port):
+        """What the engine starts for a plugin that is resident. It ends with the engine, even if that is killed."""
+        launcher = self.folder / f"pulumi-resource-{plugin}"
+        launcher.write_text(f"#!/bin/sh\necho {port}\nexec tail --pid=$PPID -f /dev/null\n")
+        launcher.chmod(0o755)
 
     def close(self):
         self._server.stop(0).wait()

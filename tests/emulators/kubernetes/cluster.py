@@ -22,10 +22,13 @@ def collection(namespace, kind):
 
 
 class Cluster:
-    """One CPU node and the namespace `ml`. `environment` points poolform at it, through the context `lab`."""
+    """One CPU node and the namespace `ml`. `environment` points poolform at it, through the context `lab`.
 
-    def __init__(self, folder):
-        self.folder = folder
+    Unless `booting`, its pods run nothing.
+    """
+
+    def __init__(self, folder, booting=True):
+        self.folder, self._booting = folder, booting
         self.plane = ControlPlane(folder / "control-plane")
         self.kubeconfig = folder / "kubeconfig"
         self.plugins = folder / "bin"
@@ -35,7 +38,8 @@ class Cluster:
         with contextlib.ExitStack() as stack:
             stack.callback(self.plane.stop)
             self.plane.start()
-            self.kubelet = stack.enter_context(contextlib.closing(Kubelet(self.plane, self.folder / "pods")))
+            self.kubelet = Kubelet(self.plane, self.folder / "pods", self._booting)
+            stack.callback(self.kubelet.close)
             self.kubelet.add_node("cpu")
             storage.create_default_class(self.plane)
             threading.Thread(target=storage.provision, args=(self.plane, self.folder / "volumes"), daemon=True).start()

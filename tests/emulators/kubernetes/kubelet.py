@@ -15,9 +15,9 @@ from tests.emulators.machine import Network
 
 
 class Kubelet:
-    def __init__(self, plane, folder):
+    def __init__(self, plane, folder, booting=True):
         self._plane, self._folder = plane, folder
-        self._network = Network()
+        self._network = Network() if booting else None
         self._pods = {}
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(plane.certificate, plane.key)
@@ -60,7 +60,8 @@ class Kubelet:
         for pod in list(self._pods.values()):
             pod.deleted.set()
             pod.thread.join()
-        self._network.close()
+        if self._network:
+            self._network.close()
 
     def _follow_pods(self):
         for event, manifest in self._plane.follow("/api/v1/pods", fieldSelector="spec.nodeName!="):

@@ -22,11 +22,14 @@ from google.protobuf import empty_pb2, json_format, struct_pb2
 from pulumi.runtime.proto import plugin_pb2, provider_pb2, provider_pb2_grpc
 from pulumi.runtime.rpc import UNKNOWN
 
+from tests.emulators.gate import Work
+
 REPLACED_BY = {
     "StatefulSet": ("spec.selector", "spec.serviceName", "spec.podManagementPolicy", "spec.volumeClaimTemplates"),
     "Service": ("spec.clusterIP",),
     "Secret": ("type", "data"),
 }
+WORK = Work()
 
 
 def _read(struct):
@@ -63,10 +66,21 @@ def _url(manifest):
     return f"{group}/{manifest['apiVersion']}/namespaces/{namespace}/{manifest['kind'].lower()}s/{name}"
 
 
+class _Client(httpx.Client):
+    def send(self, request, **options):
+        """As client-go does, it tries up to ten times more when the server says how long to wait."""
+        for _ in range(10):
+            if "Retry-After" not in (response := super().send(request, **options)).headers:
+                return response
+            time.sleep(int(response.headers["Retry-After"]))
+        return super().send(request, **options)
+
+
 @contextlib.contextmanager
 def _reporting(context):
     try:
-        yield
+        with WORK:
+            yield
     except httpx.TransportError as error:
         context.abort(grpc.StatusCode.UNKNOWN, f"configured Kubernetes cluster is unreachable: {error}")
     except httpx.HTTPStatusError as error:
@@ -79,6 +93,12 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
 
     def Cancel(self, request, context):
         return empty_pb2.Empty()
+
+    def CheckConfig(self, request, context):
+        return provider_pb2.CheckResponse(inputs=request.news)
+
+    def DiffConfig(self, request, context):
+        return provider_pb2.DiffResponse()
 
     def Configure(self, request, context):
         self._context = _read(request.args).get("context")
@@ -95,7 +115,7 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
         cluster, user = entry("cluster", context["cluster"]), entry("user", context["user"])
         tls = ssl.create_default_context(cafile=cluster["certificate-authority"])
         headers = {"Authorization": f"Bearer {user['token']}"}
-        return httpx.Client(base_url=cluster["server"], verify=tls, headers=headers, timeout=60, trust_env=False)
+        return _Client(base_url=cluster["server"], verify=tls, headers=headers, timeout=60, trust_env=False)
 
     def Check(self, request, context):
         inputs = _read(request.news)
@@ -159,12 +179,17 @@ class Plugin(provider_pb2_grpc.ResourceProviderServicer):
         return empty_pb2.Empty()
 
 
-def main():
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    server = grpc.server(ThreadPoolExecutor(32))
+def serve():
+    server = grpc.server(ThreadPoolExecutor(32), options=[("grpc.so_reuseport", 0)])
     provider_pb2_grpc.add_ResourceProviderServicer_to_server(Plugin(), server)
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
+    return server, port
+
+
+def main():
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    server, port = serve()
     print(port, flush=True)
     server.wait_for_termination()
 

@@ -55,6 +55,8 @@ class Container(Machine):
 
 
 class Pod:
+    """With no network it runs nothing, and only says that it does."""
+
     def __init__(self, plane, network, folder, manifest):
         self.manifest = manifest
         self.container = None
@@ -80,7 +82,9 @@ class Pod:
         # An error from the API means that the pod, or the whole control plane, has been removed by force.
         with contextlib.suppress(httpx.HTTPError):
             try:
-                if self._pull():
+                if not self._network:
+                    self._report("Running", {"running": {}}, podIP="127.64.0.1")
+                elif self._pull():
                     self._run()
                 self.deleted.wait()
             finally:

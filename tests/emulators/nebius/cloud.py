@@ -52,7 +52,7 @@ def require(condition, message, code=Code.INVALID_ARGUMENT):
 
 
 class Cloud:
-    """Platforms and fabrics in `sold_out` have no room. At most `quota` VMs may run."""
+    """Platforms and fabrics in `sold_out` have no room. At most `quota` VMs may run. With no network, none boots."""
 
     def __init__(self, folder, network):
         self.folder, self.network = folder, network
@@ -203,16 +203,19 @@ class Cloud:
         running = sum(other.status.state == State.RUNNING for other in self.things["Instance"].values())
         require(running < self.quota, "Quota limit exceeded: compute.instance.count", Code.RESOURCE_EXHAUSTED)
         require(not {fabric, spec.resources.platform} & self.sold_out, "Not enough resources", Code.RESOURCE_EXHAUSTED)
+        address = self._power_on(id, spec) if self.network else "127.64.0.1"
+        interface = compute.NetworkInterfaceStatus(ip_address=compute.IPAddressStatus(address=f"{address}/32"))
+        if spec.network_interfaces[0].check_presence("public_ip_address"):
+            interface.public_ip_address = compute.PublicIPAddressStatus(address=f"{address}/32")
+        vm.status = compute.InstanceStatus(state=State.RUNNING, network_interfaces=[interface])
+
+    def _power_on(self, id, spec):
         if id not in self.machines:
             disks = {attached.device_id: self.folder / attached.existing_disk.id for attached in spec.secondary_disks}
             self.machines[id] = guest.machine(self.network, self.folder / id, spec, disks)
         machine = self.machines[id]
         machine.address = self.network.new_address()
-        machine.boot()
-        interface = compute.NetworkInterfaceStatus(ip_address=compute.IPAddressStatus(address=f"{machine.address}/32"))
-        if spec.network_interfaces[0].check_presence("public_ip_address"):
-            interface.public_ip_address = compute.PublicIPAddressStatus(address=f"{machine.address}/32")
-        vm.status = compute.InstanceStatus(state=State.RUNNING, network_interfaces=[interface])
+        return machine.boot().address
 
 
 def _references(spec):

@@ -14,6 +14,7 @@ from nebius.api.nebius.compute import v1 as compute
 from nebius.api.nebius.iam import v1 as iam
 from nebius.api.nebius.vpc import v1 as vpc
 
+from tests.emulators import gate
 from tests.emulators.certificate import self_signed
 from tests.emulators.machine import Network
 from tests.emulators.nebius.cloud import ApiError, Cloud, require
@@ -21,10 +22,15 @@ from tests.emulators.nebius.cloud import ApiError, Cloud, require
 MODULES = {"common": common, "compute": compute, "iam": iam, "vpc": vpc}
 # The SDK puts each service's name before the endpoint, and gRPC takes every name under `localhost` for loopback.
 HOSTS = ("compute.localhost", "vpc.localhost", "cpl.iam.localhost")
+_REFUSALS = {
+    400: (Code.INVALID_ARGUMENT, "Bad request"),
+    429: (Code.RESOURCE_EXHAUSTED, "Too many requests"),
+    503: (Code.UNAVAILABLE, "Service unavailable"),
+}
 
 
 class Nebius(grpc.GenericRpcHandler):
-    """`environment` points the SDK at it.
+    """`environment` points the SDK at it. Unless `booting`, its VMs run nothing.
 
     outage        a gRPC code with which every call fails
     lost_replies  by call, such as "Instance/Create": how many of the next ones take effect and then fail
@@ -34,9 +40,10 @@ class Nebius(grpc.GenericRpcHandler):
     page_size = 3
     operation_seconds = 0.05
 
-    def __init__(self, folder):
+    def __init__(self, folder, booting=True):
         folder.mkdir(parents=True, exist_ok=True)
-        self.cloud = Cloud(folder, Network())
+        self.cloud = Cloud(folder, Network() if booting else None)
+        self.gate = gate.open_gate
         self.lock = threading.RLock()
         self.outage = None
         self.lost_replies = collections.Counter()
@@ -62,7 +69,8 @@ class Nebius(grpc.GenericRpcHandler):
         for timer in self._timers:
             timer.cancel()
             timer.join()
-        self.cloud.network.close()
+        if self.cloud.network:
+            self.cloud.network.close()
 
     def all(self, kind):
         with self.lock:
@@ -89,9 +97,10 @@ class Nebius(grpc.GenericRpcHandler):
 
         def handle(request, context):
             headers = dict(context.invocation_metadata())
+            call = f"{kind}/{method}"
             try:
-                with self.lock:
-                    self.calls[call := f"{kind}/{method}"] += 1
+                with self.gate(gate.Call("nebius", call, not method.startswith(("Get", "List")))), self.lock:
+                    self.calls[call] += 1
                     require(not self.outage, "the service is down", self.outage)
                     require(headers.get("authorization") == f"Bearer {self._token}", "bad token", Code.UNAUTHENTICATED)
                     reply = self._answer(MODULES[package], kind, method, request, headers.get("x-idempotency-key"))
@@ -101,6 +110,8 @@ class Nebius(grpc.GenericRpcHandler):
                     return reply.SerializeToString()
             except ApiError as error:
                 context.abort(error.code, str(error))
+            except gate.Refuse as refusal:
+                context.abort(*_REFUSALS[refusal.status])
 
         return grpc.unary_unary_rpc_method_handler(handle)
 

@@ -61,6 +61,14 @@ class NoContainers:
         pass
 
 
+class PaperContainers(NoContainers):
+    """They also print a host key, so that they pass for pods that are up."""
+
+    def keep_running(self, pod, env):
+        if not any(event["source"] == "container" for event in pod.log):
+            pod.say("container", "poolform-host-key any ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAI" + "A" * 43)
+
+
 class Account:
     def __init__(self, containers=None):
         self.lock = threading.RLock()

@@ -12,6 +12,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from tests.emulators import gate
+
 from . import mutations, rest, schema
 from .account import Account, Refusal, require
 
@@ -53,6 +55,7 @@ class RunPod:
     def __init__(self, containers=None, port=0):
         self.account = Account(containers)
         self.key = "emulated-runpod-key"
+        self.gate = gate.open_gate
         self.calls = []
         self.schema_violations = []  # Replies of ours that RunPod's OpenAPI file does not allow.
         self.page_size = None  # Lists come whole and without a pagination block, unless this is set.
@@ -105,10 +108,15 @@ class RunPod:
         call = Call(route or f"{method} {url.path}", key and unquote(key), dict(parse_qsl(url.query)), None)
         if route in CREATES:
             self.closing.wait(self.create_seconds)
-        with self.account.lock:
-            self.calls.append(call)
-            fault = self._next_fault(call)
-            reply = self._serve(call, authorization, content) if not fault or fault.after else None
+        try:
+            with self.gate(gate.Call("runpod", call.route, method != "GET")), self.account.lock:
+                self.calls.append(call)
+                fault = self._next_fault(call)
+                reply = self._serve(call, authorization, content) if not fault or fault.after else None
+        except gate.Refuse as refusal:
+            reply = _problem(Refusal(refusal.status, str(refusal)))
+            reply.headers["Retry-After"] = "1"
+            return reply
         if fault and isinstance(fault.outcome, str):
             return fault.outcome
         if fault:
