@@ -14,8 +14,6 @@ from benchmarks.measure import compare
 from benchmarks.queues import PoolQueue
 from benchmarks.stamps import start_delay
 from poolform.jobs import schema
-from poolform.jobs.store import Store
-from poolform.model.project import load_project
 from tests.harness import until
 from tests.tools import ROOT
 
@@ -49,7 +47,7 @@ def main():
         idle = start_delay(queue, 60)
 
         fleets.grow(project, WORKERS, **REAL)
-        store = Store.open(load_project(project.file, "dev"))
+        store = fleets.store(project)
         with simulated(project, "workers"), simulated(project, "scheduler") as scheduler:
             until(lambda: project.json("scheduler", "status")["running"])
             project.stack.submit("sleep", pool="pods", gpus=1, num_jobs=WAITING)

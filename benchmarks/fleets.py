@@ -4,7 +4,12 @@ import contextlib
 import os
 import shlex
 
+from sqlalchemy import update
+
 from benchmarks.measure import scratch_project
+from poolform.jobs import schema
+from poolform.jobs.store import Store
+from poolform.model.project import load_project
 from poolform.stacks.binary import engine
 from tests.emulators.runpod import RunPod
 from tests.harness import POOLFORM
@@ -32,6 +37,13 @@ def grow(project, workers, **other_pools):
     write(project, workers, **other_pools)
     project.cli("apply", "--yes", "--no-wait", env=os.environ | {"POOLFORM_PULUMI": str(hasty)})
     project.cli("scheduler", "stop")
+    # These pods can never be set up, which a plan would report.
+    with store(project).write() as connection:
+        connection.execute(update(schema.workers).values(status="READY"))
+
+
+def store(project):
+    return Store.open(load_project(project.file, "dev"))
 
 
 def plan_command():

@@ -17,6 +17,8 @@ from .doors import HOST_KEY_LINE, BootFailed, Door, Doors, find_door
 # Left unspent by the look-ups for new pods, so that they never hold up a listing, a create or a delete.
 _SPARE_CALLS = 20
 _THREADS = 8
+# The log of a pod that is starting is slow to read, and many of them must not hide that another pod is lost.
+_LOOK_UP_SECONDS = 2
 _PULL_FAILED = re.compile(r"(error|fail).*(pull|image)|pull access denied|unauthorized", re.IGNORECASE)
 
 
@@ -38,6 +40,7 @@ class Watch:
         # Of machines that are not up: since when, and when they last had their turn to be looked up.
         self._waiting_since: dict[str, float] = {}
         self._looked_at: dict[str, float] = {}
+        self._look_until = 0.0
 
     def doubt(self, pod_id: str) -> None:
         """Has the pod's address checked at the next look."""
@@ -56,6 +59,7 @@ class Watch:
             except CloudError as error:
                 return worker.blueprint.key, Waiting(str(error))
 
+        self._look_until = time.monotonic() + _LOOK_UP_SECONDS
         with ThreadPoolExecutor(_THREADS) as threads:
             seen = dict(threads.map(look, sorted(workers, key=lambda w: self._looked_at.get(_machine_id(w), 0))))
         # A stale file does no harm, while one that is dropped because the list lagged costs two calls.
@@ -88,12 +92,13 @@ class Watch:
 
     def _running(self, worker: BuiltWorker, pods: list[Json], known: dict[str, Door]) -> Observation:
         doors: dict[str, Door] = {}
+        in_time = time.monotonic() < self._look_until
         for pod in pods:
             id, door = pod["id"], known.get(pod["id"])
             if pod["status"] != "RUNNING":
                 return self._waiting(worker, f"pod {id} is {pod['status'].lower()}")
             current = door if door and door.started_at == pod["startedAt"] else None
-            if (not current or id in self._doubted) and client().calls_left > _SPARE_CALLS:
+            if (not current or id in self._doubted) and in_time and client().calls_left > _SPARE_CALLS:
                 self._looked_at[_machine_id(worker)] = time.monotonic()
                 self._doubted.discard(id)
                 try:
@@ -106,7 +111,8 @@ class Watch:
                 elif not current:
                     return self._waiting(worker, f"pod {id} is pulling its image or starting sshd")
             if not current:
-                return Waiting(f"the address of pod {id} waits for RunPod's rate limit")
+                turn = "RunPod's rate limit" if in_time else "its turn to be looked up"
+                return Waiting(f"the address of pod {id} waits for {turn}")
             doors[id] = current
         self._waiting_since.pop(_machine_id(worker), None)
         return Up([_node(id, door) for id, door in sorted(doors.items(), key=lambda item: item[1].rank)])
