@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..model.errors import PoolformError, suggest
 from . import planning
+from .blocking import complete
 from .context import Context, seconds
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def _as_saved(context: Context, plan_file: "str | os.PathLike[str]") -> planning
 
 def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_seconds: float | None) -> None:
     from ..stacks.state import receipts
-    from . import writing
+    from . import following, writing
 
     writing.keep_files(context, planned)
     wish = planned.wish
@@ -107,18 +108,18 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
                 hosting.evict(context)
             asked, _ = await writing.write(context, planned.state, "apply", change, repairs, others)
             if step.install:
-                await writing.follow(context, asked, True, step.pool)
+                await following.follow(context, asked, True, step.pool)
                 await hosting.install(context, step.install)
         else:
             asked, _ = await writing.write(context, planned.state, "apply", change, repairs, others)
-        await writing.follow(context, asked, wait, wish.only)
+        await following.follow(context, asked, wait, wish.only)
 
-    asyncio.run(run())
+    complete(run())
 
 
 def set_stopped(context: Context, pool: str, stopped: bool) -> None:
     from ..stacks import budget, cost, proposal
-    from . import writing
+    from . import following, writing
 
     state = writing.own_state(context)
     if pool not in state.intent.pools:
@@ -136,8 +137,8 @@ def set_stopped(context: Context, pool: str, stopped: bool) -> None:
             budget.check(cost.estimate(changed), changed.intent.budget)
         return changed
 
-    asked, _ = asyncio.run(writing.write(context, state, "stop" if stopped else "start", change))
-    asyncio.run(writing.follow(context, asked, True, pool))
+    asked, _ = complete(writing.write(context, state, "stop" if stopped else "start", change))
+    complete(following.follow(context, asked, True, pool))
 
 
 def fence(context: Context, name: str) -> list[int]:
@@ -158,10 +159,10 @@ def fence(context: Context, name: str) -> list[int]:
     roster.hold(context.store, [name], only_if_idle=False)
     with context.store.read() as connection:
         moved = roster.running_jobs(connection).get(name, [])
-    asyncio.run(writing.write(context, state, "fence", change))
+    complete(writing.write(context, state, "fence", change))
     # In case it is not as dead as it seemed.
     with contextlib.suppress(PoolformError, OSError, TimeoutError):
-        asyncio.run(asyncio.wait_for(writing.halt(state, name), 5))
+        complete(asyncio.wait_for(writing.halt(state, name), 5))
     with context.store.write() as connection:
         queue.stop_attempts(connection, [name], "fence", incarnation)
     service.wake(context.project)
@@ -183,4 +184,4 @@ def unlock(context: Context, take_store: bool, id: str | None = None) -> None:
         if take_store and state.version:
             await writing.write(context, await read_state(context.project), "unlock", lambda desire: desire)
 
-    asyncio.run(run())
+    complete(run())

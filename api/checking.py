@@ -1,6 +1,5 @@
 """Commands that change no stack: `init`, `validate`, `schema` and `doctor`."""
 
-import asyncio
 import os
 import re
 import sysconfig
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..model.document import read_documents
 from ..model.errors import InvalidFile, PoolformError, Problem
 from ..model.project import SPEC_NAMES, home, spec_document
+from .blocking import complete
 from .context import Context
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ def doctor(file: Path | None, stack: str | None) -> "Iterator[Finding]":
     except PoolformError as error:
         yield Finding(False, str(error))
     else:
-        yield from asyncio.run(_check_infras(spec))
+        yield from complete(_check_infras(spec))
 
 
 async def _check_infras(spec: "Spec") -> "list[Finding]":

@@ -16,6 +16,7 @@ from ..stacks.state import State
 from ..stacks.survey import sweep
 from ..stacks.updates import read_state
 from . import applying, planning, writing
+from .blocking import complete
 from .context import Context
 
 # How long cancelled jobs get to end by themselves before their machines go.
@@ -56,7 +57,7 @@ def destroy(context: Context, force: bool, delete_volumes: bool, approve: Callab
     applying.refuse_volume_loss(planned.plan, delete_volumes)
     applying.require_approval(planned.plan, approve)
     if planned.state.version:
-        asyncio.run(_tear_down(context, planned, force, delete_volumes))
+        complete(_tear_down(context, planned, force, delete_volumes))
     return planned.plan
 
 

@@ -1,6 +1,5 @@
 """What bears the stack's mark at an infra, but is not in its state."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from ..stacks import survey
 from ..stacks.locks import stack_lock
 from ..stacks.updates import read_state
 from . import planning
+from .blocking import complete
 from .context import Context
 
 
@@ -37,11 +37,11 @@ def orphans(
 ) -> list[Orphan]:
     if delete_volumes and not delete:
         raise PoolformError("--delete-volumes only widens --delete. Pass both.")
-    found = asyncio.run(_find(context, delete))
+    found = complete(_find(context, delete))
     doomed = [(infra, thing) for infra, thing in found if delete and (delete_volumes or thing.kind != "volume")]
     if doomed and approve and not approve([_orphan(*pair) for pair in doomed]):
         raise PoolformError("Not approved. Nothing was deleted.")
-    removed = asyncio.run(_remove(context, {(infra, thing.id) for infra, thing in doomed})) if doomed else ()
+    removed = complete(_remove(context, {(infra, thing.id) for infra, thing in doomed})) if doomed else ()
     return [_orphan(infra, thing, (infra, thing.id) in removed) for infra, thing in found]
 
 

@@ -1,6 +1,5 @@
 """Pools, workers and volumes as they are now: the intent, the infras' own word, and the store's."""
 
-import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..stacks.state import State
 from ..stacks.survey import Infras, running_workers
 from ..stacks.updates import read_state
 from . import planning
+from .blocking import complete
 from .context import Context
 
 
@@ -102,7 +102,7 @@ async def _survey(context: Context) -> tuple[State, dict[str, Observation]]:
 def status(context: Context, only: str | None) -> list[PoolStatus]:
     from ..model.blueprint import Shape
 
-    state, seen = asyncio.run(_survey(context))
+    state, seen = complete(_survey(context))
     intent, unsettled = state.intent, state.unsettled()
     names = sorted({*intent.pools, *(worker.pool for worker in intent.workers.values())})
     if only is not None and only not in names:
@@ -179,4 +179,4 @@ def volumes(context: Context) -> list[VolumeStatus]:
         async with Infras(state.desire.owner) as infras:
             return [await describe(state, infras, name) for name in sorted(state.intent.volumes)]
 
-    return asyncio.run(run())
+    return complete(run())

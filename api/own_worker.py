@@ -1,6 +1,5 @@
 """For a job that names an infra and no pool: the pool of one worker that is made for it."""
 
-import asyncio
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +14,7 @@ from ..model.spec import Blocks, Spec
 from ..model.task_file import Step
 from ..stacks import budget
 from . import planning, writing
+from .blocking import complete
 from .context import Context
 
 # The variables that name a cloud's project where the spec does not.
@@ -104,5 +104,5 @@ def prepare_stack(context: Context, workers: list[OwnWorker]) -> str:
                     f'This stack uses the {infra} project "{held}", not "{asked}". Give another --stack.'
                 )
     if state.intent.store != context.store.stack().id or not context.store.stack().public_key:
-        asyncio.run(writing.write(context, state, "run", lambda desire: desire))
+        complete(writing.write(context, state, "run", lambda desire: desire))
     return context.store.stack().public_key

@@ -1,6 +1,8 @@
 """The `poolform` command."""
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -44,6 +46,9 @@ def options(
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Otherwise much of a short command goes on seeking garbage in what it imported, and again on the way out.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A job's name may have characters that this terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pulumi import automation
+from pulumi import automation, log
 from pulumi.automation import errors
 from pulumi.automation._stack import StackInitMode
 from semver import VersionInfo
@@ -143,6 +143,8 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
     plugin, port = server.serve(lambda urn, text: run.warn(key_of(urn), text))
     # A program that failed leaves coroutines behind, which Python would report long after the real error.
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
+    # The SDK stops the program to send the engine several of these for each resource, and the engine drops them.
+    debug, log.debug = log.debug, lambda *_, **__: None
     try:
         with backend.workspace(secrets_provider) as folder:
             attached = ",".join(filter(None, (f"poolform:{port}", os.environ.get("PULUMI_DEBUG_PROVIDERS"))))
@@ -152,7 +154,7 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
             yield run
     finally:
         plugin.stop(0)
-        sys.unraisablehook = hook
+        sys.unraisablehook, log.debug = hook, debug
 
 
 def preview(backend: Backend, state: State, desire: Desire, refresh: bool) -> Preview:

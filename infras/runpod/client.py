@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import threading
 import time
 import tomllib
 from collections.abc import Generator, Iterator, Mapping
@@ -173,7 +174,10 @@ def _failure(reply: httpx.Response) -> CloudError:
 
 def client() -> Client:
     """The client for the account that the environment names. The SDK reads the same RUNPOD_API_BASE_URL."""
-    return _shared(os.environ.get("RUNPOD_API_BASE_URL", "https://api.runpod.io").rstrip("/"), api_key())
+    # Threads that ask at once must get the same one, or each would list the account and count calls by itself.
+    with _making:
+        return _shared(os.environ.get("RUNPOD_API_BASE_URL", "https://api.runpod.io").rstrip("/"), api_key())
 
 
 _shared = functools.cache(Client)
+_making = threading.Lock()

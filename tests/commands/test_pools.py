@@ -1,5 +1,6 @@
 """plan, apply and destroy on local workers, through the command line."""
 
+import asyncio
 import os
 import pty
 import signal
@@ -248,3 +249,12 @@ def test_plain_pulumi_runs_the_same_program_on_the_same_stack(project, monkeypat
     assert is_running(machine)
     project.stack.destroy(force=True)
     assert project.job(job).status == "CANCELLED"
+
+
+def test_the_class_works_inside_an_event_loop_as_in_a_notebook(project):
+    async def cell():
+        project.write(pools={"dev": {"infra": "local", "workers": 0}})
+        project.stack.apply()
+        return [pool.name for pool in project.stack.status()]
+
+    assert asyncio.run(cell()) == ["dev"]
