@@ -1,4 +1,4 @@
-"""The Automation API as it comes, on resources that do nothing: `python -m benchmarks.stock VERB COUNT`."""
+"""The Automation API as it comes, on resources that do nothing: `stock.py seed|plan|apply COUNT ENGINE`."""
 
 import asyncio
 import sys
