@@ -118,7 +118,7 @@ def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None
         steps.setdefault(step.key, []).append(step)
     drift = {key: "it was changed outside poolform" for key in preview.moved if key in steps} | preview.drift
     for key in preview.moved - preview.drift.keys():
-        if key in before.workers and before.workers[key] != after.workers.get(key):
+        if _is_changed_by_spec(before, after, key, steps.get(key, ())):
             # The change of spec explains the steps, and outputs such as a status move by themselves.
             drift.pop(key, None)
 
@@ -145,6 +145,15 @@ def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None
         jobs_affected=affected,
         doomed_volumes=tuple(planner.doomed),
     )
+
+
+def _is_changed_by_spec(before: Intent, after: Intent, key: str, steps: Sequence[Step]) -> bool:
+    if key.startswith("support."):
+        return all(step.action in ("create", "delete") for step in steps)
+    if key.startswith("volume."):
+        name = key.removeprefix("volume.")
+        return name in before.volumes and before.volumes[name] != after.volumes.get(name)
+    return key in before.workers and before.workers[key] != after.workers.get(key)
 
 
 def _pool_fields(intent: Intent, name: str) -> dict[str, str]:
