@@ -90,7 +90,10 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
     stepped = {step.key for step in planned.preview.steps}
     repairs, others = moved & stepped - lost, stepped - moved
     # A repair carries out the last intent. After a destroy that was cut short, that would delete what is wanted again.
-    if planned.state.unsettled() - receipts(planned.state.intent).keys():
+    if planned.state.interrupted:
+        # The update then refreshes everything by itself.
+        repairs, others = set[str](), others | repairs
+    elif planned.state.unsettled() - receipts(planned.state.intent).keys():
         repairs &= receipts(planned.state.intent).keys()
 
     def change(desire: "Desire") -> "Desire":
