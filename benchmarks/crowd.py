@@ -25,7 +25,7 @@ REAL = {"dev": {"infra": "local"}}
 @contextlib.contextmanager
 def simulated(project, part):
     words = [sys.executable, "-m", "benchmarks.simulated", part, project.folder / "pods"]
-    with subprocess.Popen(words, env=os.environ | {"PYTHONPATH": str(ROOT)}, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(words, env=os.environ | {"PYTHONPATH": str(ROOT)}) as process:
         try:
             yield psutil.Process(process.pid)
         finally:

@@ -39,6 +39,9 @@ class PretendNode:
     def states(self):
         return dict(self._states)
 
+    def is_full(self):
+        return False
+
     def keep_on(self):
         pass
 
