@@ -25,7 +25,8 @@ def _changes(changes: "list[Change]", indent: int, said: tuple[str, ...] = ()) -
         names = [change.name for change in alike]
         listed = ", ".join(names) if len(names) <= 6 else f"{', '.join(names[:3])} ... {names[-1]} ({len(names)})"
         noun = kind + "s" * (len(names) > 1 and kind != "support")
-        yield _head(action, f"{noun} {listed}: {_VERBS[action]}", indent)
+        subject = listed if (kind, listed) == ("support", "scheduler") else f"{noun} {listed}"
+        yield _head(action, f"{subject}: {_VERBS[action]}", indent)
         yield from (" " * (indent + 4) + printable(reason) for reason in reasons if reason not in said)
         if jobs:
             yield " " * (indent + 4) + f"waits for job {', '.join(map(str, jobs))} to end"

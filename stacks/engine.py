@@ -177,11 +177,13 @@ def preview(backend: Backend, state: State, desire: Desire, refresh: bool) -> Pr
         return run.preview
 
 
-def up(run: Run, desire: Desire, based_on: str | None, keys: Sequence[str] | None, refresh: bool) -> None:
+def up(
+    run: Run, desire: Desire, based_on: str | None, keys: Sequence[str] | None, omitted: Sequence[str], refresh: bool
+) -> None:
     """`keys` limits it to those workers and volumes, and what they share. Raises CommandError."""
     names = None if keys is None else [INTENT, "support.*", *keys]
     run.stack.up(
-        program=_program(desire, based_on, keys),
+        program=_program(desire, based_on, omitted),
         target=None if names is None else [f"**::{name}{child}" for name in names for child in ("", "/**")],
         refresh=refresh,
         continue_on_error=True,
@@ -190,8 +192,8 @@ def up(run: Run, desire: Desire, based_on: str | None, keys: Sequence[str] | Non
     )
 
 
-def _program(desire: Desire, based_on: str | None, keys: Sequence[str] | None = None) -> Callable[[], Any]:
+def _program(desire: Desire, based_on: str | None, omitted: Sequence[str] = ()) -> Callable[[], Any]:
     async def program() -> None:
-        await declare(desire, based_on, keys)
+        await declare(desire, based_on, set(omitted))
 
     return program

@@ -50,6 +50,8 @@ class State:
     secrets_provider: Mapping[str, Any] = field(default_factory=dict[str, Any])
     # The infras on which such a step was a create.
     cut_short: frozenset[str] = frozenset()
+    # The workers and volumes that depend on a volume or a support.
+    dependents: frozenset[str] = frozenset()
 
     @property
     def intent(self) -> Intent:
@@ -100,13 +102,24 @@ def _revealed(value: Any) -> Any:
     return [_revealed(item) for item in value] if isinstance(value, list) else value
 
 
+def dependents(resources: Sequence[Mapping[str, Any]]) -> frozenset[str]:
+    found: set[str] = set()
+    for resource in resources:
+        key, provider = key_of(resource["urn"]), resource.get("provider", "").rpartition("::")[0]
+        others = {key_of(urn) for urn in (provider, *resource.get("dependencies", ()))} - {key}
+        if not key.startswith("support.") and any(other.startswith(("support.", "volume.")) for other in others):
+            found.add(key)
+    return frozenset(found)
+
+
 def parse_state(exported: str | None) -> State:
     if exported is None:
         return State(blank())
     deployment = json.loads(exported)["deployment"]
     records: dict[str, list[Record]] = {}
     built: dict[str, Mapping[str, Any]] = {}
-    for resource in deployment.get("resources") or ():
+    resources: list[Any] = deployment.get("resources") or []
+    for resource in resources:
         name, inputs = resource["urn"].rpartition("::")[2], _revealed(resource.get("inputs", {}))
         if resource["type"] == RECEIPT_TYPE:
             built[key_of(name)] = inputs
@@ -128,7 +141,15 @@ def parse_state(exported: str | None) -> State:
     cut_short = frozenset(_infra_of(step["resource"]["type"]) for step in steps if step["type"] == "creating")
     secrets_provider: Mapping[str, Any] = deployment.get("secrets_providers") or {}
     return State(
-        desire or blank(), True, version, records, built, bool(steps), secrets_provider, cut_short - {"index", "pulumi"}
+        desire or blank(),
+        True,
+        version,
+        records,
+        built,
+        bool(steps),
+        secrets_provider,
+        cut_short - {"index", "pulumi"},
+        dependents(resources),
     )
 
 

@@ -67,7 +67,7 @@ def _refresh(run: engine.Run, **options: Any) -> None:
 
 def _up(run: engine.Run, backend: Backend, order: dict[str, Any], desire: Desire) -> dict[str, str]:
     try:
-        engine.up(run, desire, order["based_on"], order["keys"], order["refresh"])
+        engine.up(run, desire, order["based_on"], order["keys"], order["omitted"], order["refresh"])
     except automation.CommandError as error:
         if _is_locked(error):
             raise

@@ -13,6 +13,7 @@ from typing import IO, Any
 
 from ..model.faults import CloudError
 from ..model.project import Project
+from . import scope
 from .backend import Backend, Superseded
 from .intent import Desire
 from .locks import Wait, Writer, stack_lock, unlock_advice
@@ -49,7 +50,8 @@ async def update(
         "exists": state.exists,
         **doubts(state),
         "secrets_provider": state.secrets_provider,
-        "keys": None if keys is None else sorted(keys),
+        "keys": None if keys is None else sorted(scope.targets(state, desire.intent, keys)),
+        "omitted": [] if keys is None else sorted(scope.omitted(state, desire.intent, keys)),
         "refresh": refresh,
     }
     wait = Wait(project, writer)
