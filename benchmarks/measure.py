@@ -59,7 +59,7 @@ class Comparison:
     def __str__(self):
         scale = 1000 if self.unit == "ms" else 1
         ours, theirs = (f"{_rounded(value * scale)} {self.unit}" for value in (self.ours, self.theirs))
-        aim = f"≥ {self.at_least:g}" if self.at_least else f"≤ {self.at_most:.2g}" if self.at_most else ""
+        aim = f"≥ {self.at_least:g}" if self.at_least else f"≤ {self.at_most:.3g}" if self.at_most else ""
         verdict = {True: ", met", False: ", **missed**", None: ""}[self.is_met]
         return (
             f"| {self.what} | {ours} | {self.peer} | {theirs} | {_rounded(self.ours / self.theirs)} | {aim}{verdict} |"

@@ -32,7 +32,7 @@ class NoSetUp:
         return self
 
     async def set_up(self, connection):
-        return self._shape
+        return self._shape.model_copy(update={"cpus": 4, "memory": 2**34})
 
     async def call(self, *_, **__):
         pass

@@ -17,6 +17,7 @@ POOLFORM_FAULTS=all does all this. Without it, each test makes one cut, at point
 
 import random
 import re
+import sys
 
 import pytest
 
@@ -51,7 +52,7 @@ class Trial:
     def report(self, capsys, then):
         assert {point.cloud for point in self.tried} == set(PLACES) if FULL else self.tried
         with capsys.disabled():
-            print(f"\n{self._line}, then {then}: {len(self.tried)} kill points in {self.cuts} cuts")
+            print(f"\n{self._line}, then {then}: {len(self.tried)} kill points in {self.cuts} cuts", file=sys.stderr)
 
 
 @pytest.fixture
