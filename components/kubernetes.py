@@ -2,8 +2,8 @@
 
 import base64
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Awaitable, Mapping
+from typing import Any, cast
 
 import pulumi
 import pulumi_kubernetes as k8s
@@ -65,7 +65,8 @@ class KubernetesVolume(pulumi.ComponentResource):
             "labels": dict(labels or {}),
             "useExisting": existing is not None,
         }
-        self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, pulumi.ResourceOptions(parent=self))
+        child = pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
+        self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, child)
         self.register_outputs({})
 
 
@@ -209,14 +210,16 @@ class KubernetesComponents(InfraComponents):
         return KubernetesVolume(
             volume.key,
             mark=self.owner.mark,
-            context=access.output("context"),
-            namespace=access.output("namespace"),
+            # As bare values. Before a targeted delete, the engine asks each resource how it would take a change of
+            # every input that comes from a target, and a claim's refusal to move would fail the update.
+            context=cast("Awaitable[str]", access.output("context").future()),
+            namespace=cast("Awaitable[str]", access.output("namespace").future()),
             size=spec.size,
             storage_class=options.storage_class,
             access_mode=options.access_mode,
             labels=spec.labels,
             existing=(options.claim or volume.name) if spec.use_existing else None,
-            opts=opts,
+            opts=opts.merge(pulumi.ResourceOptions(depends_on=[access])),
         )
 
 

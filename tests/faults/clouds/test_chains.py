@@ -9,7 +9,7 @@ import contextlib
 import pytest
 from hypothesis import HealthCheck, Phase, assume, given, settings
 
-from tests.faults.clouds.rig import FULL, PLACES, only
+from tests.faults.clouds.rig import FULL, PLACES, RESOURCES, census, only, smallest_spec
 from tests.faults.clouds.specs import chains, spelled
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -100,3 +100,24 @@ def test_apply_does_what_plan_said_and_no_more(clouds, project):
         assert clouds.ledger() == set()
 
     follow()
+
+
+def test_a_worker_goes_while_others_keep_their_networks_and_volumes(clouds, project):
+    spec, _ = smallest_spec()
+
+    def write(extra):
+        more = {f"more-{c}": {"infra": PLACES[c], "resources": dict(RESOURCES[c]), "workers": extra} for c in PLACES}
+        project.write(**spec | {"pools": spec["pools"] | more})
+
+    write(2)
+    project.stack.apply()
+    before = clouds.ledger()
+    write(1)
+    project.stack.apply()
+    after = clouds.ledger()
+    assert after < before
+    assert census(only("machine", before - after) | only("volume", before - after)) == {
+        (cloud, "machine"): 1 for cloud in PLACES
+    }
+    project.stack.destroy(delete_volumes=True)
+    assert clouds.ledger() == set()

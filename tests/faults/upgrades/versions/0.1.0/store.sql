@@ -24,10 +24,10 @@ CREATE TABLE attempts (
 	exit_code INTEGER, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "attempts" VALUES('70d87b0662ad',1,1,0,'dev','dev-0',1,1,'[[0], 2000, 1073741824, [[0, 1]], 1000, true]',1.0,1,1.79820333909187984465e+09,1,NULL,1.79820333912357115742e+09,'succeeded',0);
-INSERT INTO "attempts" VALUES('7382d4a6965a',2,1,0,'dev','dev-0',1,2,'[[0], 1000, 0, [[0]], 1000, false]',0.5,1,1.79820333912775301931e+09,1,NULL,1.79820333914429378516e+09,'failed',3);
-INSERT INTO "attempts" VALUES('1717c429a4b7',2,2,0,'dev','dev-0',1,3,'[[0], 1000, 0, [[0]], 1000, false]',0.5,1,1.79820333914847517008e+09,1,NULL,1.79820333916646385189e+09,'failed',3);
-INSERT INTO "attempts" VALUES('593df9d206fb',3,1,0,'dev','dev-0',1,4,'[[0], 2000, 1073741824, [[0, 1]], 1000, true]',1.0,1,1.7982033391928863525e+09,1,NULL,NULL,NULL,NULL);
+INSERT INTO "attempts" VALUES('c68880533062',1,1,0,'dev','dev-0',1,1,'[[0], 2000, 1073741824, [[0, 1]], 1000, true]',1.0,1,1.79821303240746784208e+09,1,NULL,1.79821303245048379898e+09,'succeeded',0);
+INSERT INTO "attempts" VALUES('39769e47a61a',2,1,0,'dev','dev-0',1,2,'[[0], 1000, 0, [[0]], 1000, false]',0.5,1,1.79821303246050667769e+09,1,NULL,1.79821303248776125909e+09,'failed',3);
+INSERT INTO "attempts" VALUES('c33bd6eae973',2,2,0,'dev','dev-0',1,3,'[[0], 1000, 0, [[0]], 1000, false]',0.5,1,1.79821303249221920968e+09,1,NULL,1.79821303251168537144e+09,'failed',3);
+INSERT INTO "attempts" VALUES('81ea40b27c63',3,1,0,'dev','dev-0',1,4,'[[0], 2000, 1073741824, [[0, 1]], 1000, true]',1.0,1,1.79821303254972720145e+09,1,NULL,NULL,NULL,NULL);
 CREATE TABLE events (
 	id INTEGER NOT NULL, 
 	job BIGINT NOT NULL, 
@@ -38,22 +38,22 @@ CREATE TABLE events (
 	hook_due INTEGER, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "events" VALUES(1,1,0,1.79820333764589214324e+09,'PENDING',NULL,NULL);
-INSERT INTO "events" VALUES(2,2,0,1.79820333765723204609e+09,'PENDING',NULL,NULL);
-INSERT INTO "events" VALUES(3,1,0,1.79820333909187984465e+09,'STARTING','on dev-0',NULL);
-INSERT INTO "events" VALUES(4,1,0,1.79820333911272859576e+09,'RUNNING',NULL,NULL);
-INSERT INTO "events" VALUES(5,1,0,1.79820333912357115742e+09,'SUCCEEDED',NULL,NULL);
-INSERT INTO "events" VALUES(6,2,0,1.79820333912775301931e+09,'STARTING','on dev-0',NULL);
-INSERT INTO "events" VALUES(7,2,0,1.7982033391375145912e+09,'RUNNING',NULL,NULL);
-INSERT INTO "events" VALUES(8,2,0,1.79820333914429378516e+09,'RECOVERING','exited with 3',NULL);
-INSERT INTO "events" VALUES(9,2,0,1.79820333914847517008e+09,'STARTING','on dev-0',NULL);
-INSERT INTO "events" VALUES(10,2,0,1.79820333915876126289e+09,'RUNNING',NULL,NULL);
-INSERT INTO "events" VALUES(11,2,0,1.79820333916646385189e+09,'FAILED','exited with 3, after 1 restart(s)',NULL);
-INSERT INTO "events" VALUES(12,3,0,1.79820333918935537339e+09,'PENDING',NULL,NULL);
-INSERT INTO "events" VALUES(13,3,0,1.7982033391928863525e+09,'STARTING','on dev-0',NULL);
-INSERT INTO "events" VALUES(14,3,0,1.7982033392063651085e+09,'RUNNING',NULL,NULL);
-INSERT INTO "events" VALUES(15,4,0,1.79820333950924468036e+09,'PENDING',NULL,NULL);
-INSERT INTO "events" VALUES(16,5,0,1.79820333951192355163e+09,'PENDING',NULL,NULL);
+INSERT INTO "events" VALUES(1,1,0,1.79821303096464562417e+09,'PENDING',NULL,NULL);
+INSERT INTO "events" VALUES(2,2,0,1.7982130309812076092e+09,'PENDING',NULL,NULL);
+INSERT INTO "events" VALUES(3,1,0,1.79821303240746784208e+09,'STARTING','on dev-0',NULL);
+INSERT INTO "events" VALUES(4,1,0,1.79821303242412400247e+09,'RUNNING',NULL,NULL);
+INSERT INTO "events" VALUES(5,1,0,1.79821303245048379898e+09,'SUCCEEDED',NULL,NULL);
+INSERT INTO "events" VALUES(6,2,0,1.79821303246050667769e+09,'STARTING','on dev-0',NULL);
+INSERT INTO "events" VALUES(7,2,0,1.79821303247207927699e+09,'RUNNING',NULL,NULL);
+INSERT INTO "events" VALUES(8,2,0,1.79821303248776125909e+09,'RECOVERING','exited with 3',NULL);
+INSERT INTO "events" VALUES(9,2,0,1.79821303249221920968e+09,'STARTING','on dev-0',NULL);
+INSERT INTO "events" VALUES(10,2,0,1.79821303250996088977e+09,'RUNNING',NULL,NULL);
+INSERT INTO "events" VALUES(11,2,0,1.79821303251168537144e+09,'FAILED','exited with 3, after 1 restart(s)',NULL);
+INSERT INTO "events" VALUES(12,3,0,1.79821303254775452613e+09,'PENDING',NULL,NULL);
+INSERT INTO "events" VALUES(13,3,0,1.79821303254972720145e+09,'STARTING','on dev-0',NULL);
+INSERT INTO "events" VALUES(14,3,0,1.79821303255962109562e+09,'RUNNING',NULL,NULL);
+INSERT INTO "events" VALUES(15,4,0,1.79821303287290310858e+09,'PENDING',NULL,NULL);
+INSERT INTO "events" VALUES(16,5,0,1.79821303287705850596e+09,'PENDING',NULL,NULL);
 CREATE TABLE jobs (
 	id BIGINT NOT NULL, 
 	name TEXT, 
@@ -84,11 +84,11 @@ CREATE TABLE jobs (
 	changed INTEGER, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "jobs" VALUES(1,'first','user','SUCCEEDED',0,0,1,'[]','[{"name": "first", "pool": "dev", "need": "[[[0,0,null,0]],1,0]", "setup": "", "run": "cat data.txt", "envs": {}, "secrets": null, "files": {}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,0]',1,'dev-0',1,'local',0,0,0,NULL,1.79820333764589214324e+09,1.79820333909187984465e+09,1.79820333912357115742e+09,3.16913127899169921875e-02,NULL,NULL);
-INSERT INTO "jobs" VALUES(2,NULL,'user','FAILED',0,0,1,'[]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,1000]],1,0]", "setup": "", "run": "exit 3", "envs": {}, "secrets": null, "files": {}, "max_restarts": 1, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,1000]],1,0]',2,'dev-0',3,'local',0,1,3,'exited with 3, after 1 restart(s)',1.79820333765723204609e+09,1.79820333912775301931e+09,1.79820333916646385189e+09,3.45294475555419921875e-02,NULL,NULL);
-INSERT INTO "jobs" VALUES(3,NULL,'user','RUNNING',0,0,1,'[]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,0]],1,0]", "setup": "", "run": "echo before; until [ -e ~/go ]; do sleep 0.1; done; echo after", "envs": {}, "secrets": null, "files": {}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,0]',1,'dev-0',4,'local',0,0,NULL,NULL,1.79820333918935537339e+09,1.7982033391928863525e+09,NULL,0.0,NULL,NULL);
-INSERT INTO "jobs" VALUES(4,NULL,'user','PENDING',0,0,1,'[3]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,0]],1,3600.0]", "setup": "", "run": "cat note.txt", "envs": {}, "secrets": "oTKM4+J+tXsnEDi/KyHe1vC7FbqA1/LxSz1dDvZRdn/Y2I7q3gLQ1upJa+c2wExM65qPp9CDHV0ZWmG8lV2WIbtMZIkxDD3+uCv2", "files": {"~/sky_workdir": "73130cf34b7ca53eef03d8de5743f7804f3dab04929b8ecdb11aa2916e72b4ca"}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,3600.0]',0,NULL,NULL,NULL,0,0,NULL,NULL,1.79820333950924468036e+09,NULL,NULL,0.0,NULL,NULL);
-INSERT INTO "jobs" VALUES(5,NULL,'user','PENDING',-5,0,1,'[]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,0]],1,0]", "setup": "", "run": "exec sleep 600", "envs": {}, "secrets": null, "files": {}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,0]',0,NULL,NULL,NULL,0,0,NULL,NULL,1.79820333951192355163e+09,NULL,NULL,0.0,NULL,NULL);
+INSERT INTO "jobs" VALUES(1,'first','user','SUCCEEDED',0,0,1,'[]','[{"name": "first", "pool": "dev", "need": "[[[0,0,null,0]],1,0]", "setup": "", "run": "cat data.txt", "envs": {}, "secrets": null, "files": {}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,0]',1,'dev-0',1,'local',0,0,0,NULL,1.79821303096464562417e+09,1.79821303240746784208e+09,1.79821303245048379898e+09,4.3015956878662109375e-02,NULL,NULL);
+INSERT INTO "jobs" VALUES(2,NULL,'user','FAILED',0,0,1,'[]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,1000]],1,0]", "setup": "", "run": "exit 3", "envs": {}, "secrets": null, "files": {}, "max_restarts": 1, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,1000]],1,0]',2,'dev-0',3,'local',0,1,3,'exited with 3, after 1 restart(s)',1.7982130309812076092e+09,1.79821303246050667769e+09,1.79821303251168537144e+09,4.67207431793212890625e-02,NULL,NULL);
+INSERT INTO "jobs" VALUES(3,NULL,'user','RUNNING',0,0,1,'[]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,0]],1,0]", "setup": "", "run": "echo before; until [ -e ~/go ]; do sleep 0.1; done; echo after", "envs": {}, "secrets": null, "files": {}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,0]',1,'dev-0',4,'local',0,0,NULL,NULL,1.79821303254775452613e+09,1.79821303254972720145e+09,NULL,0.0,NULL,NULL);
+INSERT INTO "jobs" VALUES(4,NULL,'user','PENDING',0,0,1,'[3]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,0]],1,3600.0]", "setup": "", "run": "cat note.txt", "envs": {}, "secrets": "c6XHT8iRPHHOL45tWQJ/fuazdhPvh4WFwrVbQLeBP3oHdWspfaqjmrxKkOWe9mVaT2bcdyk7kq786YDgoVh/dTgU1uL1F7NxaLKk", "files": {"~/sky_workdir": "73130cf34b7ca53eef03d8de5743f7804f3dab04929b8ecdb11aa2916e72b4ca"}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,3600.0]',0,NULL,NULL,NULL,0,0,NULL,NULL,1.79821303287290310858e+09,NULL,NULL,0.0,NULL,NULL);
+INSERT INTO "jobs" VALUES(5,NULL,'user','PENDING',-5,0,1,'[]','[{"name": null, "pool": "dev", "need": "[[[0,0,null,0]],1,0]", "setup": "", "run": "exec sleep 600", "envs": {}, "secrets": null, "files": {}, "max_restarts": 0, "recover_on": [], "on_event": "", "cwd": "/FOLDER/project", "own_pool": null, "settings": {}, "buckets": {}}]',0,0,'dev','[[[0,0,null,0]],1,0]',0,NULL,NULL,NULL,0,0,NULL,NULL,1.79821303287705850596e+09,NULL,NULL,0.0,NULL,NULL);
 CREATE TABLE pools (
 	name TEXT NOT NULL, 
 	infra TEXT NOT NULL, 
@@ -112,7 +112,7 @@ CREATE TABLE rentals (
 	ended_at DOUBLE, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "rentals" VALUES(1,'dev-0','dev',1,0.0,1.79820333303908801081e+09,NULL);
+INSERT INTO "rentals" VALUES(1,'dev-0','dev',1,0.0,1.79821302352674293519e+09,NULL);
 CREATE TABLE stack (
 	id TEXT NOT NULL, 
 	last_job BIGINT NOT NULL, 
@@ -125,7 +125,7 @@ CREATE TABLE stack (
 	public_key TEXT, 
 	PRIMARY KEY (id)
 );
-INSERT INTO "stack" VALUES('f912d7294a334f56bd14350c5d4c4e22',5,1798203338,1,1,'{"generation": 1, "held": [], "errors": {}}',NULL,1,'055c2ab6ff6b429ded51ee51b80f6a13bb4aeabe57751977bbec9d3d1c66d944');
+INSERT INTO "stack" VALUES('de595b4046844e75b0dd5ecec695d6cd',5,1798213031,1,1,'{"generation": 1, "held": [], "errors": {}}',NULL,1,'65944aec961d0319f3b6f94645ff25ec4a9c8d1554294788937739ebac04f44f');
 CREATE TABLE workers (
 	name TEXT NOT NULL, 
 	pool TEXT NOT NULL, 
