@@ -70,6 +70,8 @@ class Fleet:
         # The intent that our update is writing, and the workers that it disturbs.
         self._writing: Intent | None = None
         self._changing: set[str] = set()
+        # Whether our update also looks for what an earlier one left behind. `apply` must hear how that ends.
+        self._sweeping = False
         self._setbacks = Setbacks()
         self._halted: dict[str, str] = {}
         # Why the budget keeps a pool from growing.
@@ -213,7 +215,8 @@ class Fleet:
         elsewhere = sorted(self._unsettled - intent.workers.keys())
         failing = (key for key in (WHOLE_UPDATE, *elsewhere) if self._setbacks.error(key))
         problem = next((f"{key or 'the update'}: {self._setbacks.error(key)}" for key in failing), None)
-        return {"problem": problem, "settled": not elsewhere and not any(v.leaving for v in intent.volumes.values())}
+        pending = elsewhere or self._sweeping or any(volume.leaving for volume in intent.volumes.values())
+        return {"problem": problem, "settled": not pending}
 
     def _retry_setups(self) -> None:
         """Tries failed set-ups again, and halts the pools for which there is no hope."""
@@ -297,6 +300,7 @@ class Fleet:
             if after != before:
                 self._writing, self._changing = desire.following(before).intent, changed
                 self._follow()
+            self._sweeping = bool(self.state.unfinished_infras())
             self._updating = asyncio.create_task(self._update(self.state, desire, keys, changed))
             self.wake()
 
@@ -321,7 +325,7 @@ class Fleet:
         # If someone has written since, what is unfinished is theirs.
         if self.state.intent.generation <= desire.following(state.intent).intent.generation:
             self._setbacks.note_update(self.state, errors, self._unsettled & keys)
-        self._writing, self._changing, self._updating = None, set(), None
+        self._writing, self._changing, self._updating, self._sweeping = None, set(), None, False
         self._to_release |= held
         self._follow()
         self.wake()
