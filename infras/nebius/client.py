@@ -12,7 +12,7 @@ from nebius.aio.cli_config import Config
 from nebius.aio.service_error import RequestError
 from nebius.api.nebius.common import v1 as common
 from nebius.api.nebius.compute import v1 as compute
-from nebius.api.nebius.iam import v1 as iam
+from nebius.api.nebius.iam import v2 as iam
 from nebius.api.nebius.vpc import v1 as vpc
 from nebius.base.error import SDKError
 from nebius.sdk import SDK

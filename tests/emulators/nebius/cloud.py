@@ -9,7 +9,7 @@ import shutil
 from grpc import StatusCode as Code
 from nebius.api.nebius.common.v1 import ResourceMetadata
 from nebius.api.nebius.compute import v1 as compute
-from nebius.api.nebius.iam import v1 as iam
+from nebius.api.nebius.iam import v2 as iam
 from nebius.api.nebius.vpc import v1 as vpc
 
 from tests.emulators.nebius import guest
@@ -35,7 +35,7 @@ TYPES = {
     "Subnet": vpc.Subnet,
     "SecurityGroup": vpc.SecurityGroup,
     "SecurityRule": vpc.SecurityRule,
-    "Project": iam.Container,
+    "Project": iam.Project,
 }
 State = compute.InstanceStatus.InstanceState
 
@@ -63,7 +63,7 @@ class Cloud:
         self._numbers = itertools.count(1)
         for project, region in REGIONS.items():
             metadata = ResourceMetadata(id=project)
-            self.things["Project"][project] = iam.Container(metadata=metadata, spec=iam.ContainerSpec(region=region))
+            self.things["Project"][project] = iam.Project(metadata=metadata, spec=iam.ProjectSpec(region=region))
             subnet = ResourceMetadata(parent_id=project, name="default-subnet")
             self._add("Subnet", subnet, vpc.SubnetSpec(network_id=f"vpcnetwork-{region}"))
 

@@ -11,7 +11,7 @@ from grpc import StatusCode as Code
 from nebius.aio.request_status import RequestStatus
 from nebius.api.nebius.common import v1 as common
 from nebius.api.nebius.compute import v1 as compute
-from nebius.api.nebius.iam import v1 as iam
+from nebius.api.nebius.iam import v2 as iam
 from nebius.api.nebius.vpc import v1 as vpc
 
 from tests.emulators import gate
