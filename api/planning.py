@@ -66,13 +66,26 @@ def read_spec(context: Context) -> "Spec":
 def plan(context: Context, only: str | None, refresh: bool, replace: list[str]) -> Planned:
     def attempt() -> Planned:
         state, spec = _state_while(context, lambda: read_spec(context))
+        from ..provider import server
         from ..stacks import proposal, rollout
+        from ..stacks.plan import make_plan
 
-        usage = usage_of(context, state, state.intent.pools.keys() - spec.pools.keys())
-        wish = make_wish(context, spec, state, usage, only, replace)
-        proposed = proposal.propose(state.desire, wish)
-        final = proposed.with_intent(rollout.finished(proposed.intent))
-        return _with_hosting(context, _previewed(context, state, final, usage, refresh, wish), wish, final)
+        def outcome(wish: "Wish") -> "Desire":
+            proposed = proposal.propose(state.desire, wish)
+            return proposed.with_intent(rollout.finished(proposed.intent))
+
+        # The job store is opened while the engine starts. What it says seldom changes what is to be previewed.
+        guess = outcome(wish := make_wish(context, spec, state, None, only, replace))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(server.preload, {record.type for records in state.records.values() for record in records})
+            asked = pool.submit(usage_of, context, state, state.intent.pools.keys() - spec.pools.keys())
+            preview = _preview(context, state, guess, refresh)
+            usage = asked.result()
+        final = outcome(wish := _informed(wish, usage))
+        if final.intent != guess.intent:
+            preview = _preview(context, state, final, refresh)
+        planned = Planned(make_plan(state, final, preview, usage, only), state, preview, wish)
+        return _with_hosting(context, planned, wish, final)
 
     return _again_if_superseded(attempt)
 
@@ -103,22 +116,21 @@ def plan_destroy(context: Context, delete_volumes: bool) -> Planned:
     def attempt() -> Planned:
         state, _ = _state_while(context, lambda: None)
         from ..stacks import proposal
+        from ..stacks.plan import make_plan
 
         final = state.desire.with_intent(proposal.emptied(state.intent, delete_volumes))
-        return _previewed(context, state, final, usage_of(context, state, state.intent.pools), False, None)
+        usage, preview = usage_of(context, state, state.intent.pools), _preview(context, state, final, False)
+        return Planned(make_plan(state, final, preview, usage, None), state, preview, None)
 
     return _again_if_superseded(attempt)
 
 
-def _previewed(
-    context: Context, state: "State", final: "Desire", usage: "Usage | None", refresh: bool, wish: "Wish | None"
-) -> Planned:
+def _preview(context: Context, state: "State", final: "Desire", refresh: bool) -> "Preview":
     from ..stacks import engine
-    from ..stacks.plan import Preview, make_plan
+    from ..stacks.plan import Preview
 
     nothing = not (state.exists or final.intent.workers or final.intent.volumes)
-    preview = Preview() if nothing else engine.preview(Backend.of(context.project), state, final, refresh)
-    return Planned(make_plan(state, final, preview, usage, wish.only if wish else None), state, preview, wish)
+    return Preview() if nothing else engine.preview(Backend.of(context.project), state, final, refresh)
 
 
 def sources(context: Context, spec: "Spec", pool: str) -> dict[str, Path]:
@@ -144,15 +156,13 @@ def make_wish(
             from ..stacks.uploads import snapshot
 
             files[pool] = {target: snapshot(context.project, path, keep=False) for target, path in paths.items()}
-    return Wish(
-        spec,
-        files,
-        {pool: _secrets(pool, spec.pools[pool].secrets, state) for pool in pools},
-        busy=usage.running.keys() if usage else (),
-        broken=usage.unready.keys() if usage else (),
-        replace={name: intent.workers[name].incarnation for name in replace},
-        only=only,
-    )
+    secrets = {pool: _secrets(pool, spec.pools[pool].secrets, state) for pool in pools}
+    incarnations = {name: intent.workers[name].incarnation for name in replace}
+    return _informed(Wish(spec, files, secrets, replace=incarnations, only=only), usage)
+
+
+def _informed(wish: "Wish", usage: "Usage | None") -> "Wish":
+    return dataclasses.replace(wish, busy=usage.running.keys(), broken=usage.unready.keys()) if usage else wish
 
 
 def _secrets(pool: str, names: Collection[str], state: "State") -> dict[str, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import signal
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -44,6 +44,13 @@ def _struct(properties: Properties) -> struct_pb2.Struct:
 def _resource(urn: str) -> Resource:
     _, module, kind = urn.split("::")[2].rpartition("$")[2].split(":")
     return importlib.import_module(f"..{module}", __name__).RESOURCES[kind]
+
+
+def preload(types: Iterable[str]) -> None:
+    """Imports what serves those of these resource types that are ours, ahead of the engine's first call."""
+    for package, module, _ in (type.split(":") for type in types):
+        if package == "poolform":
+            importlib.import_module(f"..{module}", __name__)
 
 
 @contextlib.contextmanager

@@ -8,11 +8,14 @@ import subprocess
 import sys
 from collections.abc import Callable, Generator, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from pulumi import automation, log
 from pulumi.automation import errors
 from pulumi.automation._stack import StackInitMode
+from pulumi.runtime import resource
+from pulumi.runtime.proto import source_pb2
 from semver import VersionInfo
 
 from ..model.errors import PoolformError
@@ -139,14 +142,28 @@ def _uncoloured(message: str) -> str:
 
 
 @contextlib.contextmanager
+def _replaced(module: ModuleType, name: str, value: object) -> Generator[None]:
+    before = getattr(module, name, None)
+    setattr(module, name, value)
+    try:
+        yield
+    finally:
+        setattr(module, name, before)
+
+
+@contextlib.contextmanager
 def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[Run]:
     plugin, port = server.serve(lambda urn, text: run.warn(key_of(urn), text))
-    # A program that failed leaves coroutines behind, which Python would report long after the real error.
-    hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
-    # The SDK stops the program to send the engine several of these for each resource, and the engine drops them.
-    debug, log.debug = log.debug, lambda *_, **__: None
     try:
-        with backend.workspace(secrets_provider) as folder:
+        with (
+            # A program that failed leaves coroutines behind, which Python would report long after the real error.
+            _replaced(sys, "unraisablehook", lambda _: None),
+            # The SDK stops the program to send several of these for each resource, and the engine drops them.
+            _replaced(log, "debug", lambda *_, **__: None),
+            # Where in our source each resource was declared: a fifth of the program's time, and of no use in the state.
+            _replaced(resource, "_get_stack_trace", source_pb2.StackTrace),
+            backend.workspace(secrets_provider) as folder,
+        ):
             attached = ",".join(filter(None, (f"poolform:{port}", os.environ.get("PULUMI_DEBUG_PROVIDERS"))))
             command = Command(backend.environment | {"PULUMI_DEBUG_PROVIDERS": attached})
             workspace = _Workspace(work_dir=str(folder), pulumi_command=command)
@@ -154,7 +171,6 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
             yield run
     finally:
         plugin.stop(0)
-        sys.unraisablehook, log.debug = hook, debug
 
 
 def preview(backend: Backend, state: State, desire: Desire, refresh: bool) -> Preview:
