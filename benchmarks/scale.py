@@ -1,6 +1,7 @@
 """The queue when it is long: `python -m benchmarks.scale`."""
 
 import random
+import statistics
 import sys
 import time
 
@@ -24,13 +25,16 @@ def one_pass(jobs, workers):
     hosts = [host.less(schedule([host], [Queued(0, 0, chance.choice(NEEDS[1:5]))])[0].booking) for host in hosts]
     queue = sorted(Queued(chance.randint(-3, 3), job, chance.choice(NEEDS)) for job in range(jobs))
     shuffled = chance.sample(queue, len(queue))
-    return seconds(lambda: schedule(hosts, queue), 9), seconds(lambda: sorted(shuffled), 9)
+    return lambda: schedule(hosts, queue), lambda: sorted(shuffled)
 
 
 def main():
-    small, baseline = one_pass(10_000, 500)
+    # In turn, so that a busy moment slows both sizes alike.
+    actions = (*one_pass(10_000, 500), one_pass(100_000, 5000)[0])
+    rounds = [[seconds(action) for action in actions] for _ in range(21)]
+    small, baseline, large = map(statistics.median, zip(*rounds, strict=True))
     report("a pass, 10,000 jobs and 500 workers", small, "50 ms", "ms", baseline, "sorting the queue")
-    report("a pass, ten times both", one_pass(100_000, 5000)[0], "15 x the above", "ms", small, "the above")
+    report("a pass, ten times both", large, "15 x the above", "ms", small, "the above")
 
     with scratch_project() as project:
         project.write(pools={"dev": {"infra": "local", "workers": 0}})
