@@ -124,7 +124,8 @@ def test_each_job_is_recorded_once_through_kills_and_nothing_grows(project):
     for part in ("scheduler", "runner", "node"):
         assert after[f"{part} pids"] == before[f"{part} pids"]
         assert after[f"{part} memory"] - before[f"{part} memory"] < 3 * MIB
-        assert after[f"{part} descriptors"] <= before[f"{part} descriptors"]
+        # Half a minute after its start, the scheduler's pruning opens a second connection to the store, which it keeps.
+        assert after[f"{part} descriptors"] <= before[f"{part} descriptors"] + 2 * (part == "scheduler")
     assert after["processes"] <= before["processes"]
     # Ray writes a little about itself every minute.
     assert after["workers' disk"] - before["workers' disk"] < MIB
