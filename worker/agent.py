@@ -65,6 +65,10 @@ class Agent:
         self._pruned_at = time.monotonic()
         # Attempts that ended before they started, on a disk too full to record it.
         self._turned_away: dict[str, RankState] = {}
+        # A runner that was killed while it made or deleted an attempt's folder left one that nothing would report.
+        for id in {*os.listdir(self._node.attempts)} - {SETUP, *self._node.states()}:
+            with contextlib.suppress(OSError):
+                remove_tree(self._node.attempt(id).path)
 
     def describe(self) -> dict[str, Any]:
         from .ray_start import node_cpus, node_memory
