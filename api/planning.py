@@ -75,13 +75,13 @@ def plan(context: Context, only: str | None, refresh: bool, replace: list[str]) 
             return proposed.with_intent(rollout.finished(proposed.intent))
 
         # The job store is opened while the engine starts. What it says seldom changes what is to be previewed.
-        guess = outcome(wish := make_wish(context, spec, state, None, only, replace))
+        guess = outcome(wish := make_wish(context, spec, state, only, replace))
         with ThreadPoolExecutor(1) as pool:
             pool.submit(server.preload, {record.type for records in state.records.values() for record in records})
             asked = pool.submit(usage_of, context, state, state.intent.pools.keys() - spec.pools.keys())
             preview = _preview(context, state, guess, refresh)
             usage = asked.result()
-        final = outcome(wish := _informed(wish, usage))
+        final = outcome(wish := informed(wish, usage))
         if final.intent != guess.intent:
             preview = _preview(context, state, final, refresh)
         planned = Planned(make_plan(state, final, preview, usage, only), state, preview, wish)
@@ -140,9 +140,7 @@ def sources(context: Context, spec: "Spec", pool: str) -> dict[str, Path]:
     return {target: context.file.parent / os.path.expanduser(source) for target, source in named.items()}
 
 
-def make_wish(
-    context: Context, spec: "Spec", state: "State", usage: "Usage | None", only: str | None, replace: Collection[str]
-) -> "Wish":
+def make_wish(context: Context, spec: "Spec", state: "State", only: str | None, replace: Collection[str]) -> "Wish":
     from ..stacks.proposal import Wish
 
     intent = state.intent
@@ -158,10 +156,10 @@ def make_wish(
             files[pool] = {target: snapshot(context.project, path, keep=False) for target, path in paths.items()}
     secrets = {pool: _secrets(pool, spec.pools[pool].secrets, state) for pool in pools}
     incarnations = {name: intent.workers[name].incarnation for name in replace}
-    return _informed(Wish(spec, files, secrets, replace=incarnations, only=only), usage)
+    return Wish(spec, files, secrets, replace=incarnations, only=only)
 
 
-def _informed(wish: "Wish", usage: "Usage | None") -> "Wish":
+def informed(wish: "Wish", usage: "Usage | None") -> "Wish":
     return dataclasses.replace(wish, busy=usage.running.keys(), broken=usage.unready.keys()) if usage else wish
 
 

@@ -29,7 +29,8 @@ async def _declare(file: str | None) -> None:
             raise PoolformError('pulumi is not using poolform\'s backend. First run: eval "$(poolform env)"')
         planning.require_own_store(context, state)
         usage = planning.usage_of(context, state, ())
-        proposed = proposal.propose(state.desire, planning.make_wish(context, spec, state, usage, None, ()))
+        wish = planning.informed(planning.make_wish(context, spec, state, None, ()), usage)
+        proposed = proposal.propose(state.desire, wish)
         if doomed := [name for name, v in proposed.intent.volumes.items() if v.leaving] + sorted(
             state.intent.volumes.keys() - proposed.intent.volumes.keys()
         ):
