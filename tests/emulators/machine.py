@@ -283,6 +283,10 @@ class Machine:
             [*enter, "bash", "-c", script], env={"PATH": PATH, "HOME": "/root"}, stdin=subprocess.DEVNULL, text=True
         )
 
+    def programs(self):
+        """The names of its processes. One may end between being listed and being read."""
+        return self.run("cat /proc/[0-9]*/comm 2>/dev/null; true")
+
     def _init_pid(self):
         pid = self._process.pid
         return int(Path(f"/proc/{pid}/task/{pid}/children").read_text())

@@ -33,10 +33,10 @@ def test_a_host_keeps_its_disk_until_wiped_and_its_volume_beyond(lab, tmp_path):
     assert ssh(machine, key, "id -un; echo kept | tee file /data/file; sleep 999 &>/dev/null &") == "ubuntu\nkept\n"
     assert ssh(machine, key, f"head -c4 </dev/tcp/{other.address}/22") == "SSH-"
     assert "default" not in machine.run("ip route")
-    assert "sleep" in machine.run("cat /proc/[0-9]*/comm")
+    assert "sleep" in machine.programs()
 
     machine.reboot().wait_for_ssh()
-    assert "sleep" not in machine.run("cat /proc/[0-9]*/comm")
+    assert "sleep" not in machine.programs()
     assert ssh(machine, key, "cat file") == machine.path("file").read_text() == "kept\n"
     assert machine.host_public_key == host_key
 

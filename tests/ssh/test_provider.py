@@ -93,10 +93,10 @@ def test_delete_removes_what_we_put_there_and_nothing_else(lab):
     litter = 'ln -s ~/data "$root/link"; mkdir -p "$root/locked/in"; chmod 500 "$root/locked"'
     site = install(worker, node, f'"$python" -c {json.dumps(boot)} "$root"; {litter}')
     assert site.volumes == {"~/in": "/home/ubuntu/data"}
-    assert "python" in machine.run("cat /proc/[0-9]*/comm")
+    assert "python" in machine.programs()
 
     HOSTS.delete(existing, ours)
-    assert "python" not in machine.run("cat /proc/[0-9]*/comm 2>/dev/null; true")
+    assert "python" not in machine.programs()
     assert machine.path(site.python).is_symlink() and not machine.path(site.root).exists()
     assert HOSTS.read(neighbour, theirs) == neighbour
     with pytest.raises(Unreachable, match="have been removed"):
@@ -105,7 +105,7 @@ def test_delete_removes_what_we_put_there_and_nothing_else(lab):
     HOSTS.delete(neighbour, theirs)
     HOSTS.delete(neighbour, theirs)
     assert files(machine) == before
-    assert "sleep" in machine.run("cat /proc/[0-9]*/comm 2>/dev/null; true")
+    assert "sleep" in machine.programs()
 
 
 def test_only_proof_makes_a_worker_down(lab, monkeypatch):
