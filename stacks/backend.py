@@ -1,7 +1,6 @@
 """Where a stack's state is kept, how the engine is pointed at it, and reading it without loading Pulumi's SDK."""
 
 import contextlib
-import hashlib
 import json
 import os
 import secrets
@@ -17,8 +16,8 @@ from ..model.project import Project, cache, home, private_folder
 from .binary import engine
 
 _KEPT_HISTORY = 100
-# The last export of each local stack, with the digest of the file it was made from.
-_exports: dict[Project, tuple[tuple[bytes, ...], str | None]] = {}
+# By default the engine spends a quarter of its time on collecting garbage.
+_GO_RUNTIME = {"GOGC": "400", "GOMEMLIMIT": "1GiB"}
 
 
 class Superseded(Exception):
@@ -43,7 +42,9 @@ class Backend:
         dropped = {"PULUMI_SKIP_CHECKPOINTS"}
         if "PULUMI_CONFIG_PASSPHRASE_FILE" in self.location:
             dropped.add("PULUMI_CONFIG_PASSPHRASE")
-        return {key: value for key, value in os.environ.items() if key not in dropped} | {
+        return {
+            **_GO_RUNTIME,
+            **{key: value for key, value in os.environ.items() if key not in dropped},
             "PULUMI_HOME": str(cache() / "pulumi-home"),
             "PULUMI_SKIP_UPDATE_CHECK": "true",
             "PULUMI_DIY_BACKEND_DISABLE_CHECKPOINT_BACKUPS": "true",
@@ -110,24 +111,20 @@ class Backend:
             backend.create()
             yield backend
 
-    def export(self) -> str | None:
-        """The state with its secrets in clear, or None if the backend says that there is no such stack."""
-        if self.project.backend:
-            return self._export()
-        folder = home() / "state" / ".pulumi" / "stacks" / self.project.name
-        if not folder.exists():
-            return None
-        # An export takes half a second, and a local state that has not changed needs none.
-        key = tuple(hashlib.sha256(path.read_bytes()).digest() for path in folder.glob(f"{self.project.stack}.json"))
-        if not key or _exports.get(self.project, ((), None))[0] != key:
-            _exports[self.project] = key, self._export()
-        return _exports[self.project][1]
+    def export(self) -> dict[str, Any] | None:
+        """The deployment with its secrets in clear, or None if the backend says that there is no such stack."""
+        if not self.project.backend:
+            from . import checkpoint
 
-    def _export(self) -> str | None:
+            folder = home() / "state" / ".pulumi" / "stacks" / self.project.name
+            if not folder.exists():
+                return None
+            if deployment := checkpoint.read(folder / f"{self.project.stack}.json", home() / "state" / "passphrase"):
+                return deployment
         result = self._run("stack", "export", "--show-secrets")
         if result.returncode and "no stack named" not in result.stderr:
             raise self.explain(result.stderr)
-        return None if result.returncode else result.stdout
+        return None if result.returncode else json.loads(result.stdout)["deployment"]
 
     def forget_old_history(self) -> None:
         """The engine keeps a copy of the state for every update, and a pool that scales makes many."""

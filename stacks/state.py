@@ -9,12 +9,12 @@ from ..infras.base import BuiltVolume, BuiltWorker, Record
 from ..model.blueprint import Keys
 from ..model.errors import PoolformError
 from ..model.fields import digest
+from .checkpoint import SECRET_SIGNATURE
 from .differences import hardware
 from .intent import FORMAT, Desire, Intent, volume_key
 
 INTENT = "intent"
 RECEIPT_TYPE = "poolform:index:Receipt"
-_SECRET_SIGNATURE = "4dabf18193072939515e22adb298388d"
 
 
 def key_of(name: str) -> str:
@@ -96,7 +96,7 @@ def blank() -> Desire:
 
 def _revealed(value: Any) -> Any:
     if isinstance(value, dict):
-        if _SECRET_SIGNATURE in value and "plaintext" in value:
+        if SECRET_SIGNATURE in value and "plaintext" in value:
             return _revealed(json.loads(value["plaintext"]))
         return {key: _revealed(item) for key, item in value.items()}
     return [_revealed(item) for item in value] if isinstance(value, list) else value
@@ -112,10 +112,9 @@ def dependents(resources: Sequence[Mapping[str, Any]]) -> frozenset[str]:
     return frozenset(found)
 
 
-def parse_state(exported: str | None) -> State:
-    if exported is None:
+def parse_state(deployment: Mapping[str, Any] | None) -> State:
+    if deployment is None:
         return State(blank())
-    deployment = json.loads(exported)["deployment"]
     records: dict[str, list[Record]] = {}
     built: dict[str, Mapping[str, Any]] = {}
     resources: list[Any] = deployment.get("resources") or []
