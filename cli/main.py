@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from ..model.errors import InvalidFile, PoolformError
+from ..model.haste import hurry
 from . import access, cost, dashboard, files, jobs, pools, scheduler
 from .common import ChangesPending, examples, printable
 
@@ -46,8 +47,8 @@ def options(
 
 def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Otherwise much of a short command goes on seeking garbage in what it imported, and again on the way out.
-    gc.set_threshold(50_000)
+    hurry()
+    # Spares a last search for garbage on the way out.
     atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A job's name may have characters that this terminal's encoding lacks.

@@ -6,11 +6,22 @@ thing's resources by name, so every resource under a component NAME is named `NA
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import pulumi
 
 from ..model.blueprint import Owner, VolumeBlueprint, WorkerBlueprint
+
+# False in poolform's own runs of the engine, where nobody looks at a display.
+DISPLAYED = ContextVar("displayed", default=True)
+
+
+class Component(pulumi.ComponentResource):
+    def finish(self) -> None:
+        """Has Pulumi's display show it as done, for the price of a call to the engine and a checkpoint."""
+        if DISPLAYED.get():
+            self.register_outputs({})
 
 
 class OwnResource(pulumi.CustomResource):

@@ -16,7 +16,7 @@ from ..model.infras.kubernetes.merge import merged
 from ..model.infras.kubernetes.options import Options, VolumeOptions, namespace_of, pool_options
 from ..model.infras.kubernetes.pod import QUEUE_LABEL, Pods
 from ..model.resources import Resources
-from .base import InfraComponents, OwnResource
+from .base import Component, InfraComponents, OwnResource
 
 __all__ = ["KubernetesCluster", "KubernetesVolume"]
 
@@ -29,7 +29,7 @@ _PULUMI_ANNOTATIONS = {
 }
 
 
-class KubernetesVolume(pulumi.ComponentResource):
+class KubernetesVolume(Component):
     """A PersistentVolumeClaim that grows in place and is never replaced. `size` is in bytes.
 
     With `existing`, the name of a claim, that one is adopted, and never changed or deleted.
@@ -67,10 +67,10 @@ class KubernetesVolume(pulumi.ComponentResource):
         }
         child = pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
         self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, child)
-        self.register_outputs({})
+        self.finish()
 
 
-class KubernetesCluster(pulumi.ComponentResource):
+class KubernetesCluster(Component):
     """The pods of one Ray cluster, as a StatefulSet. It does not wait for them to be scheduled.
 
     `resources` and `options` are a pool's `resources` and `kubernetes` blocks. `volumes` are by mount path.
@@ -151,7 +151,7 @@ class KubernetesCluster(pulumi.ComponentResource):
         self.stateful_set = k8s.apps.v1.StatefulSet(
             f"{name}/pods", metadata=merged(metadata, ours), spec=spec, opts=replacing
         )
-        self.register_outputs({})
+        self.finish()
 
 
 def _docker_config(login: RegistryLogin) -> str:

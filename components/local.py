@@ -5,12 +5,12 @@ from collections.abc import Mapping
 import pulumi
 
 from ..model.blueprint import VolumeBlueprint, WorkerBlueprint
-from .base import InfraComponents, OwnResource
+from .base import Component, InfraComponents, OwnResource
 
 __all__ = ["LocalVolume", "LocalWorker"]
 
 
-class LocalVolume(pulumi.ComponentResource):
+class LocalVolume(Component):
     """A folder that outlives workers. `mark` tells this stack's folders from another's."""
 
     path: pulumi.Output[str]
@@ -22,10 +22,10 @@ class LocalVolume(pulumi.ComponentResource):
         inputs = {"mark": mark, "key": name, "useExisting": use_existing}
         child = pulumi.ResourceOptions(parent=self)
         self.path = OwnResource("local:Folder", f"{name}/folder", inputs, child, ("path",)).output("path")
-        self.register_outputs({})
+        self.finish()
 
 
-class LocalWorker(pulumi.ComponentResource):
+class LocalWorker(Component):
     """`nodes` daemons on this machine, each with a folder of its own."""
 
     folder: pulumi.Output[str]
@@ -44,7 +44,7 @@ class LocalWorker(pulumi.ComponentResource):
         inputs = {"mark": mark, "key": name, "nodes": nodes, "incarnation": incarnation, "stopped": stopped}
         child = pulumi.ResourceOptions(parent=self)
         self.folder = OwnResource("local:Nodes", f"{name}/nodes", inputs, child, ("folder",)).output("folder")
-        self.register_outputs({})
+        self.finish()
 
 
 class LocalComponents(InfraComponents):

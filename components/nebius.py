@@ -12,14 +12,14 @@ from ..model.infras.nebius.options import DiskType, Options, VolumeOptions, proj
 from ..model.infras.nebius.rules import fabrics, port_numbers
 from ..model.quantities import GIB
 from ..model.resources import Resources
-from .base import InfraComponents, OwnResource
+from .base import Component, InfraComponents, OwnResource
 
 __all__ = ["NebiusCluster", "NebiusDisk", "NebiusFirewall"]
 
 _BOOT_DISK = 256 * GIB
 
 
-class NebiusFirewall(pulumi.ComponentResource):
+class NebiusFirewall(Component):
     """A security group that lets in SSH, `ports`, and its own members. `subnet` defaults to the project's oldest."""
 
     group: pulumi.Output[str]
@@ -40,10 +40,10 @@ class NebiusFirewall(pulumi.ComponentResource):
         child = pulumi.ResourceOptions(parent=self)
         resource = OwnResource("nebius:Firewall", f"{name}/group", inputs, child, ("group", "subnet"))
         self.group, self.subnet = resource.output("group"), resource.output("subnet")
-        self.register_outputs({})
+        self.finish()
 
 
-class NebiusDisk(pulumi.ComponentResource):
+class NebiusDisk(Component):
     """A disk that grows in place and is never replaced. `size` is in bytes.
 
     With `existing`, the name of a disk, that one is adopted, and never changed or deleted.
@@ -77,10 +77,10 @@ class NebiusDisk(pulumi.ComponentResource):
         }
         child = pulumi.ResourceOptions(parent=self)
         self.disk = OwnResource("nebius:Disk", f"{name}/disk", inputs, child, ("disk",)).output("disk")
-        self.register_outputs({})
+        self.finish()
 
 
-class NebiusCluster(pulumi.ComponentResource):
+class NebiusCluster(Component):
     """`nodes` VMs, all or none. With `infiniband` they share a GPU cluster, on `fabric` or the first with room.
 
     The user `poolform` logs in with `ssh_public_key`. The VMs' host keys follow from the secret `host_key_seed`.
@@ -148,7 +148,7 @@ class NebiusCluster(pulumi.ComponentResource):
         self.instances = OwnResource("nebius:Machines", f"{name}/vms", inputs, child, ("instances",)).output(
             "instances"
         )
-        self.register_outputs({})
+        self.finish()
 
 
 class NebiusComponents(InfraComponents):

@@ -12,7 +12,7 @@ from ..model.errors import PoolformError
 from ..model.offers import offers
 from ..model.spec import Blocks
 from ..model.spec_file import read_pool, read_volume
-from .base import InfraComponents
+from .base import Component, InfraComponents
 
 __all__ = ["Pool"]
 
@@ -42,7 +42,7 @@ class Builder:
         return self._infra(worker.offer.place.infra).worker(worker, volumes, opts)
 
 
-class Pool(pulumi.ComponentResource):
+class Pool(Component):
     """The machines of a pool, in a Pulumi program of your own. It takes each worker's first offer, and runs no setup.
 
     `pool` is an entry of a spec's `pools`, `volumes` its `volumes`, and `settings` its top-level infra blocks.
@@ -81,4 +81,4 @@ class Pool(pulumi.ComponentResource):
                 owner, f"{name}-{index}", name, spec.template(), offer, stopped=spec.stopped, volumes=mounts
             )
             self.workers.append(builder.worker(blueprint, self))
-        self.register_outputs({})
+        self.finish()

@@ -11,7 +11,7 @@ import pulumi
 
 from ..model.blueprint import VolumeBlueprint, WorkerBlueprint, registry_login
 from ..model.infras import runpod as rules
-from .base import InfraComponents, OwnResource
+from .base import Component, InfraComponents, OwnResource
 
 __all__ = ["NetworkVolume", "RunPodCluster", "RunPodPod", "RunPodRegistryLogin"]
 
@@ -20,7 +20,7 @@ def _given(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in inputs.items() if value is not None}
 
 
-class NetworkVolume(pulumi.ComponentResource):
+class NetworkVolume(Component):
     """A volume that can grow, but is never replaced. One with `existing_name` is adopted, and left as it is."""
 
     volume_id: pulumi.Output[str]
@@ -50,10 +50,10 @@ class NetworkVolume(pulumi.ComponentResource):
         }
         child = pulumi.ResourceOptions(parent=self)
         self.volume_id = OwnResource("runpod:NetworkVolume", f"{name}/volume", _given(inputs), child).id
-        self.register_outputs({})
+        self.finish()
 
 
-class RunPodRegistryLogin(pulumi.ComponentResource):
+class RunPodRegistryLogin(Component):
     """A login for private images. RunPod cannot change one, so a new password replaces it and the pods that use it."""
 
     registry_id: pulumi.Output[str]
@@ -70,7 +70,7 @@ class RunPodRegistryLogin(pulumi.ComponentResource):
         super().__init__("poolform:index:RunPodRegistryLogin", name, None, opts)
         identity = {"mark": mark, "key": name, "incarnation": 1}
         self.registry_id = _login(identity, username, password, pulumi.ResourceOptions(parent=self))
-        self.register_outputs({})
+        self.finish()
 
 
 def _login(
@@ -89,7 +89,7 @@ def _placement(data_center: str | None, country: str | None, volume: NetworkVolu
     return {"dataCenter": volume.data_center, "volumeId": volume.volume_id, "volumePath": path}
 
 
-class RunPodPod(pulumi.ComponentResource):
+class RunPodPod(Component):
     """One pod, with `gpu` (RunPod's id) or else the `instance_type` of a CPU pod, such as cpu3c-2-4.
 
     With `public_key` it runs an sshd in place of the image's command. `bid_per_gpu` makes it a spot pod. `login` is a
@@ -157,10 +157,10 @@ class RunPodPod(pulumi.ComponentResource):
             "stopped": stopped,
         }
         self.pod_id = OwnResource("runpod:Pod", f"{name}/pod", _given(inputs), child, ("podId",)).output("podId")
-        self.register_outputs({})
+        self.finish()
 
 
-class RunPodCluster(pulumi.ComponentResource):
+class RunPodCluster(Component):
     """An Instant Cluster: `nodes` like pods on a fast private network. The arguments are those of RunPodPod."""
 
     cluster_id: pulumi.Output[str]
@@ -202,7 +202,7 @@ class RunPodCluster(pulumi.ComponentResource):
         }
         child = pulumi.ResourceOptions(parent=self)
         self.cluster_id = OwnResource("runpod:Cluster", f"{name}/cluster", _given(inputs), child).id
-        self.register_outputs({})
+        self.finish()
 
 
 class RunPodComponents(InfraComponents):

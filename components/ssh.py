@@ -8,12 +8,12 @@ import pulumi
 from ..model.blueprint import VolumeBlueprint, WorkerBlueprint
 from ..model.infras.base import block
 from ..model.infras.ssh import Options
-from .base import InfraComponents, OwnResource
+from .base import Component, InfraComponents, OwnResource
 
 __all__ = ["SshWorker"]
 
 
-class SshWorker(pulumi.ComponentResource):
+class SshWorker(Component):
     """Pins the keys of `hosts` and claims them. Deleting it ends and removes what poolform has put there."""
 
     host_keys: pulumi.Output[list[str]]
@@ -38,7 +38,7 @@ class SshWorker(pulumi.ComponentResource):
         child = pulumi.ResourceOptions(parent=self)
         claimed = OwnResource("ssh:Hosts", f"{name}/hosts", inputs, child, ("hostKeys", "addresses"))
         self.host_keys, self.addresses = claimed.output("hostKeys"), claimed.output("addresses")
-        self.register_outputs({})
+        self.finish()
 
 
 class SshComponents(InfraComponents):

@@ -1,5 +1,6 @@
 """Drives the Pulumi engine through the Automation API, with one spawn for each operation and our plugin attached."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -12,12 +13,14 @@ from types import ModuleType
 from typing import Any
 
 from pulumi import automation, log
-from pulumi.automation import errors
+from pulumi.automation import _server, errors
 from pulumi.automation._stack import StackInitMode
 from pulumi.runtime import resource
 from pulumi.runtime.proto import source_pb2
+from pulumi.runtime.stack import run_in_stack
 from semver import VersionInfo
 
+from ..components.base import DISPLAYED
 from ..model.errors import PoolformError
 from ..model.faults import CloudError
 from ..provider import server
@@ -27,6 +30,8 @@ from .intent import Desire
 from .plan import ACTIONS, Preview, Step
 from .program import declare
 from .state import INTENT, RECEIPT_TYPE, State, key_of
+
+_unfinished_programs: set[asyncio.Task[Any] | None] = set()
 
 
 class Command(automation.PulumiCommand):
@@ -104,9 +109,7 @@ class Run:
     def hear(self, event: automation.EngineEvent) -> None:
         if (diagnostic := event.diagnostic_event) and diagnostic.severity == "error":
             key = "" if "pulumi:pulumi:Stack::" in (diagnostic.urn or "") else key_of(diagnostic.urn or "")
-            # The engine's words for a component that it skipped. Taken for a refusal, they would cost it its offer.
-            if "whose registration isn't pending" not in diagnostic.message:
-                self.errors.setdefault(key, _uncoloured(diagnostic.message))
+            self.errors.setdefault(key, _uncoloured(diagnostic.message))
         elif event.res_outputs_event and (step := event.res_outputs_event.metadata).op.value == "refresh":
             self._refreshed(step)
         elif event.resource_pre_event:
@@ -141,6 +144,16 @@ def _uncoloured(message: str) -> str:
     return re.sub(r"<\{%.*?%\}>|\x1b\[[0-9;]*m", "", message).strip()
 
 
+async def _run_held(program: Callable[[], Any]) -> None:
+    """The SDK may abandon a program that failed. Collected as garbage in the middle of a later one, its clean-up would
+    take that one's pending work, which would then end with resources undeclared."""
+    _unfinished_programs.add(task := asyncio.current_task())
+    try:
+        await run_in_stack(program)
+    finally:
+        _unfinished_programs.discard(task)
+
+
 @contextlib.contextmanager
 def _replaced(module: ModuleType, name: str, value: object) -> Generator[None]:
     before = getattr(module, name, None)
@@ -158,6 +171,7 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
         with (
             # A program that failed leaves coroutines behind, which Python would report long after the real error.
             _replaced(sys, "unraisablehook", lambda _: None),
+            _replaced(_server, "run_in_stack", _run_held),
             # The SDK stops the program to send several of these for each resource, and the engine drops them.
             _replaced(log, "debug", lambda *_, **__: None),
             # Where in our source each resource was declared: a fifth of the program's time, and of no use in the state.
@@ -210,6 +224,8 @@ def up(
 
 def _program(desire: Desire, based_on: str | None, omitted: Sequence[str] = ()) -> Callable[[], Any]:
     async def program() -> None:
+        # The engine would also fail the `finish` of a component that it skipped, which would cost that its offer.
+        DISPLAYED.set(False)
         await declare(desire, based_on, set(omitted))
 
     return program

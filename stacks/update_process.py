@@ -20,6 +20,7 @@ from pulumi import automation
 
 from ..model.errors import PoolformError
 from ..model.faults import CloudError, Fault
+from ..model.haste import hurry
 from ..model.project import Project
 from . import engine
 from .backend import Backend, Superseded
@@ -148,6 +149,7 @@ def _update(order: dict[str, Any]) -> dict[str, Any]:
 def main() -> None:
     signal.signal(signal.SIGINT, lambda *_: _stopping.set())
     os.umask(0o077)
+    hurry()
     # What plugins and programs print must not be taken for the result.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import pulumi
 
 from ...model.infras.gcp.names import Stamp, node_names
-from ..base import OwnResource
+from ..base import Component, OwnResource
 from .machine import GcpHost, GcpMachine, instance_properties
 
 
@@ -22,7 +22,7 @@ def _scheduling(machine: GcpMachine, spot: bool, termination_action: str) -> dic
     }
 
 
-class GcpCluster(pulumi.ComponentResource):
+class GcpCluster(Component):
     """A head and its other nodes: all of them, or none.
 
     Labels, the disk's size and `stopped` change in place. A refresh notices a preempted VM, and the next update
@@ -65,4 +65,4 @@ class GcpCluster(pulumi.ComponentResource):
         }
         OwnResource("gcp:Vms", f"{name}/vms", inputs, host.child_options(self, opts))
         self.vm_names = node_names(stamp.name, nodes)
-        self.register_outputs({})
+        self.finish()

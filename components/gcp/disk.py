@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import pulumi
 
 from ...model.infras.gcp.names import Stamp
-from ..base import OwnResource
+from ..base import Component, OwnResource
 
 
-class GcpDisk(pulumi.ComponentResource):
+class GcpDisk(Component):
     """It grows in place, and is never shrunk or replaced. `existing` names one to use as it is, and never to delete."""
 
     path: str
@@ -42,4 +42,4 @@ class GcpDisk(pulumi.ComponentResource):
         }
         self.path = f"projects/{project}/zones/{zone}/disks/{inputs['name']}"
         OwnResource("gcp:Disk", f"{name}/disk", inputs, pulumi.ResourceOptions(parent=self))
-        self.register_outputs({})
+        self.finish()

@@ -6,7 +6,7 @@ import pulumi
 
 from ...model.fields import digest
 from ...model.infras.gcp.names import Stamp, prefix, region_of
-from ..base import OwnResource
+from ..base import Component, OwnResource
 from .machine import SCOPES, GcpHost, GcpMachine, instance_properties, present
 
 
@@ -43,7 +43,7 @@ def _template_arguments(host: GcpHost, machine: GcpMachine, run_duration: float)
     )
 
 
-class ManagedInstanceGroup(pulumi.ComponentResource):
+class ManagedInstanceGroup(Component):
     """A regional instance template, a group of size 0, and a request for `nodes` VMs that come together.
 
     An update returns once the request is queued. Google deletes the VMs `run_duration` seconds after the grant; a
@@ -116,4 +116,4 @@ class ManagedInstanceGroup(pulumi.ComponentResource):
             "disks": host.attached_disks,
         }
         OwnResource("gcp:ResizeRequest", f"{name}/request", request, child)
-        self.register_outputs({})
+        self.finish()

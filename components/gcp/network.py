@@ -6,12 +6,13 @@ from typing import Any
 import pulumi
 
 from ...model.infras.gcp.names import Stamp
+from ..base import Component
 from .machine import network_path
 
 ANYWHERE = ("0.0.0.0/0",)
 
 
-class GcpNetwork(pulumi.ComponentResource):
+class GcpNetwork(Component):
     """A VPC with a subnet in every region, so that failover can go anywhere. It lets nothing in."""
 
     path: str
@@ -30,10 +31,10 @@ class GcpNetwork(pulumi.ComponentResource):
             auto_create_subnetworks=True,
             opts=pulumi.ResourceOptions(parent=self),
         )
-        self.register_outputs({})
+        self.finish()
 
 
-class GcpFirewall(pulumi.ComponentResource):
+class GcpFirewall(Component):
     """Lets machines with the network tag `tag` reach each other, and opens their SSH port and their TCP `ports`."""
 
     def __init__(
@@ -71,4 +72,4 @@ class GcpFirewall(pulumi.ComponentResource):
                 **rule,
                 opts=pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None),
             )
-        self.register_outputs({})
+        self.finish()

@@ -6,7 +6,7 @@ import pulumi
 
 from ...model.infras.gcp.names import Stamp, region_of
 from ...model.infras.gcp.tpus import parse_slice
-from ..base import OwnResource
+from ..base import Component, OwnResource
 from .machine import SCOPES, GcpHost, present
 
 
@@ -29,7 +29,7 @@ def _network(host: GcpHost) -> dict[str, Any]:
     return {"network": host.network_path, "subnetwork": subnet, "enableExternalIps": host.public_address}
 
 
-class TpuNode(pulumi.ComponentResource):
+class TpuNode(Component):
     """One slice, such as "v5litepod-16", with all its hosts.
 
     With `queued`, or a `run_duration` for flex-start, an update returns once the request is queued, and Google gives
@@ -87,4 +87,4 @@ class TpuNode(pulumi.ComponentResource):
         )
         OwnResource("gcp:Tpu", f"{name}/slice", inputs, host.child_options(self, opts))
         self.tpu_name = stamp.name
-        self.register_outputs({})
+        self.finish()

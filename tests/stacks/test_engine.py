@@ -1,0 +1,59 @@
+import asyncio
+import dataclasses
+import gc
+import json
+import logging
+
+import pulumi
+import pytest
+from pulumi import automation
+
+from poolform.components.base import OwnResource
+from poolform.model.errors import PoolformError
+from poolform.model.project import Project
+from poolform.stacks import checkpoint
+from poolform.stacks.backend import Backend
+from poolform.stacks.engine import session
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_local_state_reads_as_the_engine_exports_it(project):
+    backend = Backend.of(Project("own", "dev"))
+    backend.create()
+    hidden = pulumi.Output.secret
+    with session(backend, {}) as run:
+        run.stack.up(program=lambda: OwnResource("index:Receipt", "r", {"a": [hidden("é\n<")], "b": hidden({"c": 1})}))
+
+    through_the_engine = dataclasses.replace(backend, project=Project("own", "dev", backend="elsewhere"))
+    file, passphrase = project.home / "state/.pulumi/stacks/own/dev.json", project.home / "state/passphrase"
+    read = checkpoint.read(file, passphrase)
+    assert read == through_the_engine.export()
+    assert json.loads(read["resources"][-1]["inputs"]["b"]["plaintext"]) == {"c": 1}
+
+    passphrase.write_text("another")
+    with pytest.raises(PoolformError, match="missing or wrong"):
+        backend.export()
+
+
+def test_a_program_that_was_abandoned_is_not_wound_up_inside_the_next(project, monkeypatch):
+    wound_up = []
+    # pytest keeps what is logged, and with it the program.
+    monkeypatch.setattr(logging.getLogger("grpc._server"), "disabled", True)
+
+    async def stubborn():
+        try:
+            # The SDK stops its loop like this for each call to the engine that fails unobserved.
+            asyncio.get_running_loop().stop()
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            asyncio.get_running_loop().stop()
+            await asyncio.Event().wait()
+        finally:
+            wound_up.append(True)
+
+    with Backend.of(Project("own", "dev")).rehearsal() as backend, session(backend, {}) as run:
+        with pytest.raises(automation.CommandError):
+            run.stack.preview(program=stubborn)
+        run.stack.preview(program=lambda: gc.collect() and None)
+    assert not wound_up
