@@ -20,6 +20,12 @@ for name in ("POOLFORM_STACK", "POOLFORM_FILE"):
     os.environ.pop(name, None)
 
 
+def pytest_collection_modifyitems(items):
+    """Files of slow tests go first, so that the quick ones can fill the gaps at the end of a parallel run."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 @contextlib.contextmanager
 def open_project(folder):
     with pytest.MonkeyPatch.context() as patch:

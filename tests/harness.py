@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -28,6 +29,22 @@ def is_running(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def family(pid):
+    """The arguments of a process and of each of its descendants, less those that end while they are listed."""
+    found = {}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in (psutil.Process(pid), *psutil.Process(pid).children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found[process] = process.cmdline()
+    return found
+
+
+def send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 def processes_of(home):
@@ -115,9 +132,7 @@ class Project:
         """Ends whatever a test left running. Emulated machines end with their emulators."""
         for _ in range(3):
             left = processes_of(self.home)
-            for process in left:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            send(left, signal.SIGKILL)
             time.sleep(0.1 * bool(left))
         for link in Path("/tmp").glob("pf-*"):
             if link.is_symlink() and link.readlink().is_relative_to(self.home):

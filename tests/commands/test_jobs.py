@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.harness import is_running, until
+from tests.harness import family, is_running, until
 from tests.tools import ROOT
 
 pytestmark = pytest.mark.slow
@@ -232,8 +232,7 @@ def test_a_job_outlives_the_scheduler_the_runner_and_a_frozen_worker(project):
     id = held(project, "outlives")
     head = project.workers()["dev-0"].nodes[0].pid
     os.kill(project.json("scheduler", "status")["pid"], signal.SIGKILL)
-    (runner,) = [child for child in psutil.Process(head).children() if "ray_start" in str(child.cmdline())]
-    runner.kill()
+    next(process for process, words in family(head).items() if "poolform.worker.ray_start" in words).kill()
     (waiting,) = project.stack.submit("true")
     project.cli("cancel", waiting)
     assert project.job(waiting).status == "CANCELLED"
@@ -249,9 +248,8 @@ def test_a_job_outlives_the_scheduler_the_runner_and_a_frozen_worker(project):
 
 def test_ports_are_on_loopback_and_want_the_token(project):
     head = psutil.Process(project.workers()["dev-0"].nodes[0].pid)
-    listening = [
-        c.laddr for child in head.children(recursive=True) for c in child.net_connections() if c.status == "LISTEN"
-    ]
+    pids = {process.pid for process in family(head.pid)}
+    listening = [each.laddr for each in psutil.net_connections() if each.pid in pids and each.status == "LISTEN"]
     assert listening and all(address.ip.endswith("127.0.0.1") for address in listening)
     root = Path(head.cwd())
     with socket.create_connection(("127.0.0.1", int((root / "runner.port").read_text()))) as stranger:

@@ -7,10 +7,9 @@ import signal
 import subprocess
 import time
 
-import psutil
 import pytest
 
-from tests.harness import is_running, processes_of, until
+from tests.harness import family, is_running, processes_of, send, until
 
 pytestmark = pytest.mark.slow
 
@@ -40,10 +39,8 @@ def pid_of(project, worker="dev-0"):
 
 
 def ray_cpus(pid):
-    (raylet,) = [child for child in psutil.Process(pid).children(recursive=True) if child.name() == "raylet"]
-    resources = (
-        next(word for word in raylet.cmdline() if word.startswith("--static_resource_list")).split("=")[1].split(",")
-    )
+    (listed,) = {word for words in family(pid).values() for word in words if word.startswith("--static_resource_list")}
+    resources = listed.split("=")[1].split(",")
     return float(resources[resources.index("CPU") + 1])
 
 
@@ -140,10 +137,7 @@ def test_apply_asks_first(project):
 
 def kill_with_its_engine(process):
     """Nodes have left its tree, as machines in a cloud would have."""
-    family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-    for member in family:
-        if is_running(member.pid):
-            member.kill()
+    send(family(process.pid), signal.SIGKILL)
     process.communicate()
 
 
@@ -158,10 +152,7 @@ def test_a_killed_apply_is_finished_by_the_next_or_cleared_by_destroy(project):
         time.sleep(0.002)
 
     # Frozen with the lock held: a second apply is told by whom.
-    family = [psutil.Process(applying.pid), *psutil.Process(applying.pid).children(recursive=True)]
-    for member in family:
-        if "poolform.worker" not in " ".join(member.cmdline()):
-            member.suspend()
+    send([each for each, words in family(applying.pid).items() if "poolform.worker" not in str(words)], signal.SIGSTOP)
     refusal = project.cli("apply", "--yes", code=1).stderr
     assert "lock" in refusal and f"pid {applying.pid}" in refusal
     kill_with_its_engine(applying)

@@ -1,18 +1,15 @@
 """The command line in a process of its own, which ends once the clouds say that the machines are up."""
 
 import asyncio
-import contextlib
 import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 
-import psutil
-
 from poolform.cli.main import main
 from poolform.jobs import attendant
-from tests.harness import is_running, processes_of, until
+from tests.harness import family, is_running, processes_of, send, until
 
 # Imported once for all commands. The update process that each starts is not spared its imports.
 _FORKS = multiprocessing.get_context("forkserver")
@@ -84,10 +81,7 @@ class Command:
 
     def processes(self):
         """The command, the update process, the engine and its plugins."""
-        with contextlib.suppress(psutil.Error):
-            command = psutil.Process(self._process.pid)
-            return [command, *command.children(recursive=True)]
-        return []
+        return list(family(self._process.pid))
 
     def press_ctrl_c(self):
         os.kill(self._process.pid, signal.SIGINT)
@@ -96,14 +90,8 @@ class Command:
         """All are stopped before any is killed, so that none sees another go."""
         stopped = set()
         while running := {*self.processes(), *processes_of(self._project.home)} - stopped:
-            _send(running, signal.SIGSTOP)
+            send(running, signal.SIGSTOP)
             stopped |= running
-        _send(stopped, signal.SIGKILL)
+        send(stopped, signal.SIGKILL)
         self._process.join()
         until(lambda: not any(is_running(process.pid) for process in stopped))
-
-
-def _send(processes, number):
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
