@@ -78,6 +78,8 @@ def daemon_environment(root: Path, inherit: bool) -> dict[str, str]:
         base |= dict.fromkeys(("USER", "LOGNAME"), pwd.getpwuid(os.getuid()).pw_name)
     # Ray gets another home, and must still find a poolform that was installed with `pip install --user`.
     own = {"PYTHONUSERBASE": site.getuserbase(), processes.MARK: str(root)}
+    # Otherwise a process that sets its title, as Ray's and vLLM's do, writes over the mark by which it is found.
+    own["SPT_NOENV"] = "1"
     return base | (dict(os.environ) if inherit else {}) | own
 
 

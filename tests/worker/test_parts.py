@@ -1,10 +1,14 @@
 """The parts of a node that need no Ray."""
 
 import os
+import subprocess
+import sys
 
+import psutil
 import pytest
 
-from poolform.worker import gang
+from poolform.worker import gang, processes
+from poolform.worker.control import daemon_environment
 from poolform.worker.keeper import Log
 from poolform.worker.ray_start import ray_start_arguments
 
@@ -15,6 +19,16 @@ LAUNCH = {"rank": 0, "addresses": ["127.0.0.1"], "cpus": 0.5, "memory": 10 * 2**
 def test_ray_gets_a_whole_number_of_cpus(cpus, whole):
     arguments = ray_start_arguments(LAUNCH | {"cpus": cpus}, 6380, "/tmp/x", 2**40)
     assert {f"--num-cpus={whole}", "--num-gpus=2", f"--object-store-memory={3 * 2**30}"} < set(arguments)
+
+
+def test_a_process_that_sets_its_title_is_still_found(tmp_path):
+    script = "import ray._raylet; ray._raylet.setproctitle('ray::Renamed'); print(flush=True); input()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], env=daemon_environment(tmp_path, False), **pipes) as process:
+        process.stdout.readline()
+        title, found = psutil.Process(process.pid).cmdline()[0], processes.marked(tmp_path)
+        process.communicate(b"\n")
+    assert (title, found) == ("ray::Renamed", {process.pid})
 
 
 def rank(phase="ended", outcome=None, code=None, at=0):
