@@ -1,8 +1,11 @@
-"""The job store's tables. A change here needs a migration in `migrations/versions`. Times are Unix seconds."""
+"""The job store's tables. A change here needs a migration in `migrations/versions`. Times are Unix seconds.
+
+The indexes are only in the migrations: naming a partial one would have every command load the Postgres dialect.
+"""
 
 from typing import Any
 
-from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
 
 # The latest migration.
 VERSION = "0001"
@@ -16,10 +19,6 @@ def _column(name: str, kind: Any, **options: Any) -> Column[Any]:
 
 def _optional(name: str, kind: Any) -> Column[Any]:
     return _column(name, kind, nullable=True)
-
-
-def _where(name: str, column: str, condition: str) -> Index:
-    return Index(name, column, sqlite_where=text(condition), postgresql_where=text(condition))
 
 
 # One row.
@@ -87,7 +86,6 @@ rentals = Table(
     _optional("price", Double),
     _column("started_at", Double),
     _optional("ended_at", Double),
-    _where("rentals_open", "name", "ended_at IS NULL"),
 )
 
 jobs = Table(
@@ -124,11 +122,9 @@ jobs = Table(
     _optional("retried_as", BigInteger),
     # Set by a command, and cleared by the scheduler once it has seen the change.
     _optional("changed", Integer),
-    Index("jobs_by_status", "status", "pool"),
-    Index("jobs_by_name", "name"),
-    _where("jobs_changed", "changed", "changed IS NOT NULL"),
 )
 
+# A unique index refuses a second live attempt of a job.
 attempts = Table(
     "attempts",
     metadata,
@@ -151,16 +147,6 @@ attempts = Table(
     _optional("ended_at", Double),
     _optional("outcome", Text),
     _optional("exit_code", Integer),
-    Index("attempts_by_job", "job", "number", unique=True),
-    Index("attempts_by_worker", "worker", "incarnation", "worker_job_id"),
-    # The database itself refuses a second live attempt of a job.
-    Index(
-        "attempts_live",
-        "job",
-        unique=True,
-        sqlite_where=text("ended_at IS NULL"),
-        postgresql_where=text("ended_at IS NULL"),
-    ),
 )
 
 events = Table(
@@ -174,6 +160,4 @@ events = Table(
     _optional("detail", Text),
     # Set until the job's `on_event` has been started for it.
     _optional("hook_due", Integer),
-    Index("events_by_job", "job"),
-    _where("events_due", "hook_due", "hook_due IS NOT NULL"),
 )
