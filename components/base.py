@@ -18,6 +18,10 @@ DISPLAYED = ContextVar("displayed", default=True)
 
 
 class Component(pulumi.ComponentResource):
+    def child_options(self, opts: pulumi.ResourceOptions | None) -> pulumi.ResourceOptions:
+        """What a component depends on does not reach its children unless it is handed down."""
+        return pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
+
     def finish(self) -> None:
         """Has Pulumi's display show it as done, for the price of a call to the engine and a checkpoint."""
         if DISPLAYED.get():

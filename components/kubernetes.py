@@ -65,8 +65,7 @@ class KubernetesVolume(Component):
             "labels": dict(labels or {}),
             "useExisting": existing is not None,
         }
-        child = pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
-        self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, child)
+        self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, self.child_options(opts))
         self.finish()
 
 

@@ -8,6 +8,7 @@ import pulumi
 
 from ...model.infras.gcp import catalog
 from ...model.infras.gcp.names import SSH_USER, region_of
+from ..base import Component
 from .disk import GcpDisk
 
 SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -71,10 +72,8 @@ class GcpHost:
             for n, (disk, read_only) in enumerate(self.disks, start=1)
         ]
 
-    def child_options(self, parent: pulumi.Resource, opts: pulumi.ResourceOptions | None) -> pulumi.ResourceOptions:
-        """What a component depends on does not reach its children unless it is handed down."""
-        inherited = pulumi.ResourceOptions(depends_on=opts.depends_on if opts else None)
-        return inherited.merge(pulumi.ResourceOptions(parent=parent, depends_on=[disk for disk, _ in self.disks]))
+    def child_options(self, parent: Component, opts: pulumi.ResourceOptions | None) -> pulumi.ResourceOptions:
+        return parent.child_options(opts).merge(pulumi.ResourceOptions(depends_on=[disk for disk, _ in self.disks]))
 
 
 def network_path(project: str, network: str) -> str:

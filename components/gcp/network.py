@@ -70,6 +70,6 @@ class GcpFirewall(Component):
                 network=path,
                 target_tags=[tag],
                 **rule,
-                opts=pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None),
+                opts=self.child_options(opts),
             )
         self.finish()
