@@ -6,6 +6,7 @@
 import random
 import sys
 from collections import Counter, deque
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 from sqlalchemy import StaticPool, create_engine, event, insert, select
@@ -303,4 +304,6 @@ def simulate(seeds):
 
 
 if __name__ == "__main__":
-    print(dict(simulate(range(int(sys.argv[1])))))
+    seeds = range(int(sys.argv[1]))
+    with ProcessPoolExecutor() as pool:
+        print(dict(sum(pool.map(simulate, (seeds[start : start + 100] for start in seeds[::100])), Counter())))
