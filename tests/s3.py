@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 from dataclasses import dataclass
 
@@ -10,13 +9,9 @@ import httpx
 
 from tests.fetch.s3 import fetch
 from tests.harness import until
+from tests.ports import free_ports
 
 KEY, SECRET = "test-key", "test-secret-of-s3"
-
-
-def free_ports(count):
-    with contextlib.ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 @dataclass(frozen=True)

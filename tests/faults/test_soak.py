@@ -11,7 +11,7 @@ from collections import Counter
 import psutil
 import pytest
 
-from tests.harness import processes_of, until
+from tests.harness import processes_of, send, until
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ class Soak:
         found = {"scheduler": [], "runner": [], "node": []}
         for process in processes_of(self.project.home):
             with contextlib.suppress(psutil.Error):
-                command, parent = " ".join(process.cmdline()), " ".join(process.parent().cmdline())
+                command, parent = " ".join(process.cmdline()), " ".join(psutil.Process(process.ppid()).cmdline())
                 if "jobs.scheduler" in command:
                     found["scheduler"].append(process)
                 elif "worker.daemon" in command and "worker.daemon" not in parent:
@@ -95,7 +95,7 @@ def test_each_job_is_recorded_once_through_kills_and_nothing_grows(project):
     for moment, victim in zip(moments, chance.sample(VICTIMS, len(VICTIMS)), strict=True):
         # Looking at the queue is what brings a dead scheduler back.
         until(lambda moment=moment: project.job(1) and len(soak.starts()) > moment, 600, project.scheduler_log)
-        chance.choice(until(lambda victim=victim: project.job(1) and soak.parts()[victim])).send_signal(signal.SIGKILL)
+        send([chance.choice(until(lambda victim=victim: project.job(1) and soak.parts()[victim]))], signal.SIGKILL)
     project.stack.wait(ids, timeout=600)
     until(lambda: [(w.status, w.reason) for w in project.workers().values()] == [("READY", None)] * 2)
 

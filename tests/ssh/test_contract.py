@@ -34,7 +34,7 @@ def test_ssh_keeps_the_contract(lab, project, monkeypatch):
     check_contract(project, subject, monkeypatch)
     for machine in hosts:
         assert os.listdir(machine.path(".")) == [".ssh"]
-        assert machine.run("ps -u ubuntu -o args= | grep -v sshd; true") == ""
+    until(lambda: not any(machine.run("ps -u ubuntu -o args= | grep -v sshd; true") for machine in hosts), timeout=20)
 
 
 # Rank 0 sends its host's name to rank 1.

@@ -15,6 +15,7 @@ from poolform.infras.base import Site
 from poolform.infras.local import LocalLink
 from poolform.model.errors import PoolformError
 from poolform.worker import transfer
+from tests.harness import is_running
 
 
 @pytest.fixture
@@ -59,11 +60,11 @@ def test_a_command_gets_its_input_and_the_pools_surroundings(door):
 
         talk = Conversation(door, "echo $$; sleep 999")
         await talk.until(b"\n")
-        shell = psutil.Process(int(talk.heard["out"]))
-        server = shell.parent()
+        shell = int(talk.heard["out"])
+        server = psutil.Process(shell).ppid()
         talk.running.cancel()
         async with asyncio.timeout(60):
-            while any(process.is_running() and process.status() != "zombie" for process in (shell, server)):
+            while is_running(shell) or is_running(server):
                 await asyncio.sleep(0.05)
 
     asyncio.run(scenario())
@@ -71,7 +72,8 @@ def test_a_command_gets_its_input_and_the_pools_surroundings(door):
 
 def test_a_terminal_follows_its_size_and_takes_ctrl_c(door):
     async def scenario():
-        talk = Conversation(door, "stty size; read; stty size; sleep 999", terminal=(24, 80))
+        # bash ignores a Ctrl-C that comes as a child is ending, so it prints the size itself.
+        talk = Conversation(door, "stty size; read; echo $(stty size); sleep 999", terminal=(24, 80))
         await talk.until(b"24 80")
         for message in ({"size": [50, 132]}, {"in": b"\r"}):
             talk.said.put_nowait(message)

@@ -9,7 +9,7 @@ import psycopg
 
 from tests.fetch.teams import postgres
 from tests.harness import until
-from tests.s3 import free_ports
+from tests.ports import free_ports
 
 PASSWORD = "marker-of-the-database"
 # Postgres will not run as root, which is who we are in the tests' namespace.

@@ -14,7 +14,7 @@ from poolform.jobs import election
 from poolform.model.project import load_project
 from poolform.stacks.bucket import Bucket
 from tests.harness import Project, is_running, until
-from tests.s3 import free_ports
+from tests.ports import free_ports
 from tests.teams.servers import PASSWORD
 
 pytestmark = pytest.mark.slow

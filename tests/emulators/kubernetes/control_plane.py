@@ -3,7 +3,6 @@
 import contextlib
 import json
 import secrets
-import socket
 import ssl
 import subprocess
 import time
@@ -12,15 +11,11 @@ import httpx
 
 from tests.emulators.certificate import self_signed
 from tests.fetch.kubernetes import fetch
+from tests.ports import free_ports
 
 USERS = {"admin": "system:masters", "researcher": "researchers", "visitor": "visitors"}
 # Without the node lifecycle controller, a node needs no heartbeat.
 CONTROLLERS = "statefulset,garbagecollector,persistentvolume-binder,pvc-protection,resourcequota"
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
 
 
 class ControlPlane:
@@ -30,7 +25,7 @@ class ControlPlane:
         self.folder = folder
         self.certificate, self.key = folder / "certificate.pem", folder / "key.pem"
         self.tokens = {user: secrets.token_hex(16) for user in USERS}
-        self._etcd_port, self._peer_port, self.port = _free_ports(3)
+        self._etcd_port, self._peer_port, self.port = free_ports(3)
         self.url = f"https://127.0.0.1:{self.port}"
         self._processes = {}
         folder.mkdir(parents=True, exist_ok=True)
