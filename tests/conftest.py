@@ -47,6 +47,15 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="module")
+def under_nohup():
+    """What poolform starts must heed the signals that it was itself told to ignore."""
+    before = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGHUP, signal.SIGQUIT)}
+    yield
+    for number, handler in before.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture(scope="module")
 def shared_project(tmp_path_factory):
     """For a module whose tests share workers, which take seconds to start."""
     with open_project(tmp_path_factory.mktemp("shared")) as project:

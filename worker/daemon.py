@@ -164,6 +164,7 @@ def main() -> None:
         print(pid, flush=True)
         os._exit(0)
     os.setsid()
+    processes.heed_signals()
     os.dup2(2, 1)
     os.set_inheritable(lock, False)
     Daemon(NodeFolder(root), lock).run()

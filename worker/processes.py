@@ -49,6 +49,12 @@ def adopt_orphans() -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def heed_signals() -> None:
+    """Undoes `nohup` and a shell's `&`, whose ignored signals would be inherited by all that this process starts."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
 def in_group(group: int) -> set[int]:
     return {process.pid for process in _living() if process.group == group} - {os.getpid()}
 

@@ -52,9 +52,8 @@ class _Screen(asyncio.StreamReaderProtocol):
 async def run_piped(argv: list[str], messages: AsyncIterator[Message], emit: Emit, **options: Any) -> int:
     """Runs a command until it has ended and its output has too. Cancelling this hangs up on the command."""
     pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        *argv, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, limit=_CHUNK, **options
-    )
+    options |= {"start_new_session": True, "preexec_fn": processes.heed_signals}
+    process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, stderr=pipe, limit=_CHUNK, **options)
     assert process.stdin and process.stdout and process.stderr
     stdin = process.stdin
 
@@ -182,6 +181,7 @@ def main() -> None:
     if os.fork():
         return
     os.setsid()
+    processes.heed_signals()
     # Whoever started this waits for its output to end.
     nowhere = os.open(os.devnull, os.O_RDWR)
     for descriptor in (0, 1, 2):

@@ -22,7 +22,7 @@ POOL = {"infra": "local", "nodes": 2, "resources": RESOURCES, "local": {"simulat
 
 
 @pytest.fixture(scope="module")
-def warm(shared_project):
+def warm(shared_project, under_nohup):
     pool = POOL | {"volumes": {"~/shared": "shared"}, "envs": {"FROM_POOL": "yes"}}
     shared_project.write(pools={"dev": pool}, volumes={"shared": {"infra": "local"}})
     with pytest.MonkeyPatch.context() as patch:
@@ -67,6 +67,7 @@ def test_the_environment_is_the_jobs_own(project):
     assert (env["MINE"], env["FROM_POOL"], env["CUDA_VISIBLE_DEVICES"]) == ("a\nb", "yes", "0,1")
     assert env["SKYPILOT_TASK_ID"] == env["POOLFORM_TASK_ID"] and env["POOLFORM_ATTEMPT"] == "1"
     assert env["PWD"] == env["HOME"] + "/sky_workdir"
+    assert project.run("trap -p") == "", "no signal is ignored"
 
 
 def test_a_secret_reaches_the_job_and_nothing_else(project, monkeypatch):

@@ -19,7 +19,7 @@ from tests.harness import is_running
 
 
 @pytest.fixture
-def door(tmp_path):
+def door(tmp_path, under_nohup):
     root = tmp_path / "node"
     (root / "home/sky_workdir").mkdir(parents=True)
     (root / "attempts/setup").mkdir(parents=True)
