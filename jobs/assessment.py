@@ -24,7 +24,10 @@ class Verdict:
 def assess(worker: Worker, unsettled: bool, exists: bool, error: CloudError | None, watched: Watched | None) -> Verdict:
     """`exists` says whether the engine ever finished this incarnation, and `error` why it last failed to."""
     if worker.offer is None:
-        return Verdict(Status.FAILED, why_no_offer(worker))
+        if unsettled and error:
+            return Verdict(Status.FAILED, f"{why_no_offer(worker)}\nWhat it had is not given back yet: {error}")
+        # It has not failed until what its last offer left has gone.
+        return Verdict(Status.PROVISIONING if unsettled else Status.FAILED, why_no_offer(worker))
     if unsettled:
         if error and not exists and error.fault != Fault.UNAVAILABLE:
             return Verdict(Status.PROVISIONING, f"{worker.offer}: {error}", error)

@@ -67,6 +67,7 @@ class Fleet:
         # Holds that a command took, to be lifted when the rows reflect its intent.
         self._to_release: set[str] = set()
         self._updating: asyncio.Task[None] | None = None
+        self._updating_keys: set[str] = set()
         # The intent that our update is writing, and the workers that it disturbs.
         self._writing: Intent | None = None
         self._changing: set[str] = set()
@@ -187,6 +188,8 @@ class Fleet:
             return Verdict(Status.PROVISIONING if name in self._writing.workers else Status.DRAINING)
         unsettled, watched = name in self._unsettled, self._watch.workers.get(name)
         exists = unsettled and self.state.worker(name) is not None
+        # A network that only this worker used goes after it, at the end of the update.
+        unsettled |= name in self._updating_keys and intent.workers[name].offer is None
         return assess(intent.workers[name], unsettled, exists, self._setbacks.error(name), watched)
 
     def _picture(self) -> Picture:
@@ -300,7 +303,7 @@ class Fleet:
             if after != before:
                 self._writing, self._changing = desire.following(before).intent, changed
                 self._follow()
-            self._sweeping = bool(self.state.unfinished_infras())
+            self._sweeping, self._updating_keys = bool(self.state.unfinished_infras()), keys
             self._updating = asyncio.create_task(self._update(self.state, desire, keys, changed))
             self.wake()
 
@@ -326,6 +329,7 @@ class Fleet:
         if self.state.intent.generation <= desire.following(state.intent).intent.generation:
             self._setbacks.note_update(self.state, errors, self._unsettled & keys)
         self._writing, self._changing, self._updating, self._sweeping = None, set(), None, False
+        self._updating_keys = set()
         self._to_release |= held
         self._follow()
         self.wake()

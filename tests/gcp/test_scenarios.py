@@ -136,7 +136,11 @@ def test_a_request_that_times_out_leaves_nothing(paper_cloud, project):
     paper_cloud.quota["us-central1"] = 0
     options = {"run_duration": "1d", "provision_timeout": "1s"}
     write(project, {"infra": "gcp/us-central1", "provisioning": "flex-start", "gcp": options})
-    with pytest.raises(PoolformError, match=r"No capacity came within 1s: Quota .* in region us-central1"):
+    with (
+        # Long enough for `apply` to read the state meanwhile, which already says that there is no offer left.
+        paper_cloud.meddling("instanceGroupManagers.delete", lambda: time.sleep(8)),
+        pytest.raises(PoolformError, match=r"No capacity came within 1s: Quota .* in region us-central1"),
+    ):
         project.stack.apply()
     teardown = [method.split(".", 1)[1] for method, _ in paper_cloud.calls if method.endswith(("cancel", "delete"))]
     assert teardown[:4] == [
