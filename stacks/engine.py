@@ -15,7 +15,8 @@ from typing import Any
 from pulumi import automation, log
 from pulumi.automation import _server, errors
 from pulumi.automation._stack import StackInitMode
-from pulumi.runtime import resource
+from pulumi.runtime import resource, settings
+from pulumi.runtime._grpc_settings import _GRPC_CHANNEL_OPTIONS
 from pulumi.runtime.proto import source_pb2
 from pulumi.runtime.stack import run_in_stack
 from semver import VersionInfo
@@ -31,6 +32,8 @@ from .plan import ACTIONS, Preview, Step
 from .program import declare
 from .state import INTENT, RECEIPT_TYPE, State, key_of
 
+# gRPC shares connections by address, so an engine that got the port of a dead one would be taken for dead too.
+_CHANNEL_OPTIONS = [*_GRPC_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
 _unfinished_programs: set[asyncio.Task[Any] | None] = set()
 
 
@@ -171,6 +174,7 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
         with (
             # A program that failed leaves coroutines behind, which Python would report long after the real error.
             _replaced(sys, "unraisablehook", lambda _: None),
+            _replaced(settings, "_GRPC_CHANNEL_OPTIONS", _CHANNEL_OPTIONS),
             _replaced(_server, "run_in_stack", _run_held),
             # The SDK stops the program to send several of these for each resource, and the engine drops them.
             _replaced(log, "debug", lambda *_, **__: None),
@@ -187,22 +191,24 @@ def session(backend: Backend, secrets_provider: Mapping[str, Any]) -> Generator[
         plugin.stop(0)
 
 
-def preview(backend: Backend, state: State, desire: Desire, refresh: bool) -> Preview:
+def preview(backend: Backend, state: State, desire: Desire, refresh: bool, tries: int = 2) -> Preview:
     """What the engine would do to get from the state to `desire`. Writes nothing, and takes no lock."""
     with contextlib.ExitStack() as cleanup:
-        if not state.exists:
-            backend = cleanup.enter_context(backend.rehearsal())
-        run = cleanup.enter_context(session(backend, state.secrets_provider))
+        stage = backend if state.exists else cleanup.enter_context(backend.rehearsal())
+        run = cleanup.enter_context(session(stage, state.secrets_provider))
         try:
             run.stack.preview(
                 program=_program(desire, state.version), refresh=refresh, parallel=server.PARALLEL, on_event=run.hear
             )
         except automation.CommandError as error:
             if not run.errors:
-                raise backend.explain(str(error).rpartition("stderr:")[2]) from None
+                raise stage.explain(str(error).rpartition("stderr:")[2]) from None
             if INTENT in run.errors:
                 raise Superseded from None
             causes = [f"{key}: {CloudError.untagged(text)}" for key, text in run.errors.items() if key]
+            if not causes and "monitor has terminated" in run.errors[""] and tries > 1:
+                # The program lost its connection to the engine, and nothing else went wrong.
+                return preview(backend, state, desire, refresh, tries - 1)
             raise PoolformError("\n".join(["The plan failed.", *(causes or run.errors.values())])) from None
         return run.preview
 

@@ -3,15 +3,18 @@ import dataclasses
 import gc
 import json
 import logging
+from types import SimpleNamespace
 
+import grpc
 import pulumi
 import pytest
 from pulumi import automation
+from pulumi.runtime.settings import grpc_error_to_exception
 
 from poolform.components.base import OwnResource
 from poolform.model.errors import PoolformError
 from poolform.model.project import Project
-from poolform.stacks import checkpoint
+from poolform.stacks import checkpoint, engine
 from poolform.stacks.backend import Backend
 from poolform.stacks.engine import session
 
@@ -57,3 +60,19 @@ def test_a_program_that_was_abandoned_is_not_wound_up_inside_the_next(project, m
             run.stack.preview(program=stubborn)
         run.stack.preview(program=lambda: gc.collect() and None)
     assert not wound_up
+
+
+def test_a_plan_that_loses_its_engine_is_made_once_more(project, monkeypatch):
+    declare, losses = engine.declare, []
+
+    async def cut_off(*arguments):
+        if losses:
+            raise losses.pop()
+        await declare(*arguments)
+
+    monkeypatch.setattr(engine, "declare", cut_off)
+    project.write(pools={"dev": {"infra": "local"}})
+    losses += [grpc_error_to_exception(SimpleNamespace(code=lambda: grpc.StatusCode.UNAVAILABLE))] * 3
+    with pytest.raises(PoolformError, match="The plan failed"):
+        project.changes()
+    assert len(losses) == 1 and project.changes() == {"dev-0": "create"}
