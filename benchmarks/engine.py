@@ -1,6 +1,7 @@
 """`plan` and `apply` as a stack grows, beside Pulumi's Automation API as it comes, and OpenTofu. Whole processes."""
 
 import os
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,12 @@ from tests.harness import POOLFORM
 from tests.tools import CACHE, ROOT
 
 # Workers, and runs of each command.
-SIZES = {10: 7, 100: 3, 1000: 1}
+SIZES = {10: 7, 100: 5, 1000: 1}
 # A worker is a component, its pod and a receipt.
 RESOURCES_PER_WORKER = 3
 
 
-def stock(folder, verb, count, times=1):
+def stock(folder, verb, count):
     folder.mkdir(exist_ok=True)
     env = {"PULUMI_BACKEND_URL": f"file://{folder}", "PULUMI_CONFIG_PASSPHRASE": "stock"}
     env |= {"PULUMI_HOME": str(CACHE / "pulumi-home"), "PULUMI_SKIP_UPDATE_CHECK": "true"}
@@ -25,13 +26,8 @@ def stock(folder, verb, count, times=1):
     env |= {"PULUMI_EXPERIMENTAL": "1", "PULUMI_SKIP_CHECKPOINTS": "1"} if verb == "seed" else {}
     words = [sys.executable, "-P", ROOT / "benchmarks/stock.py", verb, str(count), engine().path]
     return seconds(
-        lambda: subprocess.run(words, cwd=folder, env=os.environ | env, check=True, stdout=subprocess.DEVNULL), times
+        lambda: subprocess.run(words, cwd=folder, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
     )
-
-
-def stock_plan(folder, count, times):
-    stock(folder, "seed", count)
-    return stock(folder, "plan", count, times)
 
 
 def tofu_plan(folder, count, times):
@@ -49,14 +45,22 @@ def main():
         for workers, times in SIZES.items():
             fleets.grow(project, workers)
             what, resources = f"`plan`, {workers:,} workers", workers * RESOURCES_PER_WORKER
-            ours = command(*fleets.plan_command(), times=times)
-            compare(what, ours, f"Pulumi, {resources:,} resources", stock_plan(alike, resources, times), "s", 0.7)
-            compare(what, ours, f"Pulumi, {workers:,} resources", stock_plan(lean, workers, times), "s", 0.7)
+            stacks = ((alike, resources), (lean, workers))
+            for folder, count in stacks:
+                stock(folder, "seed", count)
+            # In turn, so that a busy moment slows all alike.
+            rounds = [
+                [command(*fleets.plan_command(), times=1), *(stock(folder, "plan", count) for folder, count in stacks)]
+                for _ in range(times)
+            ]
+            ours, *theirs = map(statistics.median, zip(*rounds, strict=True))
+            for (_, count), taken in zip(stacks, theirs, strict=True):
+                compare(what, ours, f"Pulumi, {count:,} resources", taken, "s", 0.7)
             compare(what, ours, f"OpenTofu, {workers:,} resources", tofu_plan(tofu, workers, times), "s")
 
         fleets.write(project, workers + 1)
         ours = command(POOLFORM, "apply", "--yes", "--no-wait", times=1)
         project.cli("scheduler", "stop")
-        for folder, count in ((alike, resources), (lean, workers)):
-            theirs = stock(folder, "apply", count + 1)
-            compare(f"`apply`, a worker more than {workers:,}", ours, f"Pulumi, {count:,} resources", theirs, "s", 0.5)
+        for folder, count in stacks:
+            taken = stock(folder, "apply", count + 1)
+            compare(f"`apply`, a worker more than {workers:,}", ours, f"Pulumi, {count:,} resources", taken, "s", 0.5)
