@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import subprocess
+import sysconfig
 import tempfile
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
@@ -42,9 +43,12 @@ class Backend:
         dropped = {"PULUMI_SKIP_CHECKPOINTS"}
         if "PULUMI_CONFIG_PASSPHRASE_FILE" in self.location:
             dropped.add("PULUMI_CONFIG_PASSPHRASE")
+        # Our plugin is attached, yet an engine that cannot find its executable asks GitHub for one, in every run.
+        scripts = (sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user")))
         return {
             **_GO_RUNTIME,
             **{key: value for key, value in os.environ.items() if key not in dropped},
+            "PATH": os.pathsep.join([*os.get_exec_path(), *scripts]),
             "PULUMI_HOME": str(cache() / "pulumi-home"),
             "PULUMI_SKIP_UPDATE_CHECK": "true",
             "PULUMI_DIY_BACKEND_DISABLE_CHECKPOINT_BACKUPS": "true",

@@ -3,6 +3,9 @@ import dataclasses
 import gc
 import json
 import logging
+import os
+import select
+import socket
 from types import SimpleNamespace
 
 import grpc
@@ -76,3 +79,13 @@ def test_a_plan_that_loses_its_engine_is_made_once_more(project, monkeypatch):
     with pytest.raises(PoolformError, match="The plan failed"):
         project.changes()
     assert len(losses) == 1 and project.changes() == {"dev-0": "create"}
+
+
+def test_the_engine_does_not_look_for_our_plugin_on_the_internet(project, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("PATH", os.defpath)
+        project.write(pools={"dev": {"infra": "local", "workers": 0}})
+        project.stack.apply()
+        assert project.changes() == {}
+        assert select.select([proxy], [], [], 0)[0] == []
