@@ -16,7 +16,6 @@ from pulumi import automation, log
 from pulumi.automation import _server, errors
 from pulumi.automation._stack import StackInitMode
 from pulumi.runtime import resource, settings
-from pulumi.runtime._grpc_settings import _GRPC_CHANNEL_OPTIONS
 from pulumi.runtime.proto import source_pb2
 from pulumi.runtime.stack import run_in_stack
 from semver import VersionInfo
@@ -33,7 +32,7 @@ from .program import declare
 from .state import INTENT, RECEIPT_TYPE, State, key_of
 
 # gRPC shares connections by address, so an engine that got the port of a dead one would be taken for dead too.
-_CHANNEL_OPTIONS = [*_GRPC_CHANNEL_OPTIONS, ("grpc.use_local_subchannel_pool", 1)]
+_CHANNEL_OPTIONS = [*vars(settings)["_GRPC_CHANNEL_OPTIONS"], ("grpc.use_local_subchannel_pool", 1)]
 _unfinished_programs: set[asyncio.Task[Any] | None] = set()
 
 
