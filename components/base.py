@@ -22,10 +22,10 @@ class Component(pulumi.ComponentResource):
         """What a component depends on does not reach its children unless it is handed down."""
         return pulumi.ResourceOptions(parent=self, depends_on=opts.depends_on if opts else None)
 
-    def finish(self) -> None:
+    def register_outputs(self, outputs: pulumi.Inputs) -> None:
         """Has Pulumi's display show it as done, for the price of a call to the engine and a checkpoint."""
         if DISPLAYED.get():
-            self.register_outputs({})
+            super().register_outputs(outputs)
 
 
 class OwnResource(pulumi.CustomResource):

@@ -66,7 +66,7 @@ class KubernetesVolume(Component):
             "useExisting": existing is not None,
         }
         self.resource = OwnResource("kubernetes:Claim", f"{name}/claim", inputs, self.child_options(opts))
-        self.finish()
+        self.register_outputs({})
 
 
 class KubernetesCluster(Component):
@@ -150,7 +150,7 @@ class KubernetesCluster(Component):
         self.stateful_set = k8s.apps.v1.StatefulSet(
             f"{name}/pods", metadata=merged(metadata, ours), spec=spec, opts=replacing
         )
-        self.finish()
+        self.register_outputs({})
 
 
 def _docker_config(login: RegistryLogin) -> str:

@@ -22,7 +22,7 @@ class LocalVolume(Component):
         inputs = {"mark": mark, "key": name, "useExisting": use_existing}
         child = pulumi.ResourceOptions(parent=self)
         self.path = OwnResource("local:Folder", f"{name}/folder", inputs, child, ("path",)).output("path")
-        self.finish()
+        self.register_outputs({})
 
 
 class LocalWorker(Component):
@@ -44,7 +44,7 @@ class LocalWorker(Component):
         inputs = {"mark": mark, "key": name, "nodes": nodes, "incarnation": incarnation, "stopped": stopped}
         child = pulumi.ResourceOptions(parent=self)
         self.folder = OwnResource("local:Nodes", f"{name}/nodes", inputs, child, ("folder",)).output("folder")
-        self.finish()
+        self.register_outputs({})
 
 
 class LocalComponents(InfraComponents):

@@ -40,7 +40,7 @@ class NebiusFirewall(Component):
         child = pulumi.ResourceOptions(parent=self)
         resource = OwnResource("nebius:Firewall", f"{name}/group", inputs, child, ("group", "subnet"))
         self.group, self.subnet = resource.output("group"), resource.output("subnet")
-        self.finish()
+        self.register_outputs({})
 
 
 class NebiusDisk(Component):
@@ -77,7 +77,7 @@ class NebiusDisk(Component):
         }
         child = pulumi.ResourceOptions(parent=self)
         self.disk = OwnResource("nebius:Disk", f"{name}/disk", inputs, child, ("disk",)).output("disk")
-        self.finish()
+        self.register_outputs({})
 
 
 class NebiusCluster(Component):
@@ -148,7 +148,7 @@ class NebiusCluster(Component):
         self.instances = OwnResource("nebius:Machines", f"{name}/vms", inputs, child, ("instances",)).output(
             "instances"
         )
-        self.finish()
+        self.register_outputs({})
 
 
 class NebiusComponents(InfraComponents):

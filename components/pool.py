@@ -81,4 +81,4 @@ class Pool(Component):
                 owner, f"{name}-{index}", name, spec.template(), offer, stopped=spec.stopped, volumes=mounts
             )
             self.workers.append(builder.worker(blueprint, self))
-        self.finish()
+        self.register_outputs({})

@@ -50,7 +50,7 @@ class NetworkVolume(Component):
         }
         child = pulumi.ResourceOptions(parent=self)
         self.volume_id = OwnResource("runpod:NetworkVolume", f"{name}/volume", _given(inputs), child).id
-        self.finish()
+        self.register_outputs({})
 
 
 class RunPodRegistryLogin(Component):
@@ -70,7 +70,7 @@ class RunPodRegistryLogin(Component):
         super().__init__("poolform:index:RunPodRegistryLogin", name, None, opts)
         identity = {"mark": mark, "key": name, "incarnation": 1}
         self.registry_id = _login(identity, username, password, pulumi.ResourceOptions(parent=self))
-        self.finish()
+        self.register_outputs({})
 
 
 def _login(
@@ -157,7 +157,7 @@ class RunPodPod(Component):
             "stopped": stopped,
         }
         self.pod_id = OwnResource("runpod:Pod", f"{name}/pod", _given(inputs), child, ("podId",)).output("podId")
-        self.finish()
+        self.register_outputs({})
 
 
 class RunPodCluster(Component):
@@ -202,7 +202,7 @@ class RunPodCluster(Component):
         }
         child = pulumi.ResourceOptions(parent=self)
         self.cluster_id = OwnResource("runpod:Cluster", f"{name}/cluster", _given(inputs), child).id
-        self.finish()
+        self.register_outputs({})
 
 
 class RunPodComponents(InfraComponents):

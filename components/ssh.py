@@ -38,7 +38,7 @@ class SshWorker(Component):
         child = pulumi.ResourceOptions(parent=self)
         claimed = OwnResource("ssh:Hosts", f"{name}/hosts", inputs, child, ("hostKeys", "addresses"))
         self.host_keys, self.addresses = claimed.output("hostKeys"), claimed.output("addresses")
-        self.finish()
+        self.register_outputs({})
 
 
 class SshComponents(InfraComponents):

@@ -229,7 +229,7 @@ def up(
 
 def _program(desire: Desire, based_on: str | None, omitted: Sequence[str] = ()) -> Callable[[], Any]:
     async def program() -> None:
-        # The engine would also fail the `finish` of a component that it skipped, which would cost that its offer.
+        # The engine would also refuse the outputs of a component that it skipped, which would cost that its offer.
         DISPLAYED.set(False)
         await declare(desire, based_on, set(omitted))
 

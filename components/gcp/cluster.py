@@ -65,4 +65,4 @@ class GcpCluster(Component):
         }
         OwnResource("gcp:Vms", f"{name}/vms", inputs, host.child_options(self, opts))
         self.vm_names = node_names(stamp.name, nodes)
-        self.finish()
+        self.register_outputs({})

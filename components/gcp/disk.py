@@ -42,4 +42,4 @@ class GcpDisk(Component):
         }
         self.path = f"projects/{project}/zones/{zone}/disks/{inputs['name']}"
         OwnResource("gcp:Disk", f"{name}/disk", inputs, pulumi.ResourceOptions(parent=self))
-        self.finish()
+        self.register_outputs({})

@@ -116,4 +116,4 @@ class ManagedInstanceGroup(Component):
             "disks": host.attached_disks,
         }
         OwnResource("gcp:ResizeRequest", f"{name}/request", request, child)
-        self.finish()
+        self.register_outputs({})

@@ -31,7 +31,7 @@ class GcpNetwork(Component):
             auto_create_subnetworks=True,
             opts=pulumi.ResourceOptions(parent=self),
         )
-        self.finish()
+        self.register_outputs({})
 
 
 class GcpFirewall(Component):
@@ -72,4 +72,4 @@ class GcpFirewall(Component):
                 **rule,
                 opts=self.child_options(opts),
             )
-        self.finish()
+        self.register_outputs({})

@@ -87,4 +87,4 @@ class TpuNode(Component):
         )
         OwnResource("gcp:Tpu", f"{name}/slice", inputs, host.child_options(self, opts))
         self.tpu_name = stamp.name
-        self.finish()
+        self.register_outputs({})
