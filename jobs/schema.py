@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import JSON, BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
 
 # The latest migration.
-VERSION = "0001"
+VERSION = "0002"
 
 metadata = MetaData()
 
@@ -55,6 +55,8 @@ pools = Table(
     # The kinds of worker that it may have, and its template: what a job is checked against.
     _column("shapes", JSON),
     _column("template", JSON),
+    # Until when a command needs one of its workers, even with no job.
+    _optional("wanted_until", Double),
 )
 
 workers = Table(
@@ -73,6 +75,8 @@ workers = Table(
     # Whether its machines are being paid for, and the dollars an hour if that is known.
     _column("billed", Boolean, default=False),
     _optional("price", Double),
+    # When a session, such as `ssh`, last used it.
+    _optional("used_at", Double),
 )
 
 # A stretch of time for which one worker was billed at one price.
