@@ -78,9 +78,9 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
     from ..stacks.state import receipts
     from . import following, writing
 
-    writing.keep_files(context, planned)
     wish = planned.wish
     assert wish
+    writing.keep_files(context, wish)
     workers = planned.state.intent.workers
     # A worker that drift has left in need of new machines gets them as a new incarnation, and only when idle.
     drifted = {drift.name for drift in planned.plan.drift if drift.kind == "worker"} & workers.keys()
@@ -89,6 +89,8 @@ def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_se
     moved = planned.preview.drift.keys() | planned.preview.moved
     stepped = {step.key for step in planned.preview.steps}
     repairs, others = moved & stepped - lost, stepped - moved
+    # A worker that is about to be deleted need not start again first.
+    repairs -= {c.name for c in planned.plan.changes if c.action == "delete"} & planned.preview.repairs.keys()
     # A repair carries out the last intent. After a destroy that was cut short, that would delete what is wanted again.
     if planned.state.interrupted:
         # The update then refreshes everything by itself.

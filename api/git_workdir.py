@@ -2,20 +2,17 @@
 same commit and no node needs a key."""
 
 import contextlib
-import os
-import subprocess
 import tempfile
 from collections.abc import Generator
 from pathlib import Path
 
 from ..model.errors import PoolformError
 from ..model.job import Repository
+from ..stacks.ignoring import git
 
 
 @contextlib.contextmanager
 def checked_out(repository: Repository) -> Generator[Path]:
-    # In a git hook these name the user's own repository.
-    env = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")}
     with tempfile.TemporaryDirectory() as folder:
         for words in (
             ["init", "--quiet"],
@@ -24,16 +21,14 @@ def checked_out(repository: Repository) -> Generator[Path]:
             ["checkout", "--quiet", "FETCH_HEAD"],
             ["submodule", "update", "--quiet", "--init", "--recursive", "--depth=1"],
         ):
-            done = subprocess.run(
-                ["git", *words], cwd=folder, env=env, capture_output=True, text=True, errors="replace"
-            )
+            try:
+                done = git(Path(folder), *words)
+            except FileNotFoundError:
+                raise PoolformError("workdir: git is not installed. Install it, or name a folder.") from None
             if done.returncode:
-                cause = " ".join(done.stderr.split()).rstrip(".")
+                cause = " ".join(done.stderr.decode(errors="replace").split()).rstrip(".")
                 raise PoolformError(
                     f'workdir: git cannot fetch "{repository.ref}": {cause}. '
                     "Check the url, and that ref is a branch, a tag or a commit's whole id."
                 )
-        # All of it is tracked, so .gitignore must leave nothing out.
-        if not Path(folder, ".skyignore").exists():
-            Path(folder, ".poolformignore").touch()
         yield Path(folder)

@@ -151,9 +151,11 @@ def make_wish(context: Context, spec: "Spec", state: "State", only: str | None, 
     files: dict[str, dict[str, str]] = {}
     for pool in pools:
         if paths := sources(context, spec, pool):
-            from ..stacks.uploads import snapshot
+            from ..stacks.uploads import snapshot_pool
 
-            files[pool] = {target: snapshot(context.project, path, keep=False) for target, path in paths.items()}
+            known = intent.pools.get(pool) or intent.pools.get(spec.pools[pool].renamed_from or "")
+            applied = intent.revisions[known.revision].files if known else {}
+            files[pool] = snapshot_pool(context.project, paths, applied, keep=False)
     secrets = {pool: _secrets(pool, spec.pools[pool].secrets, state) for pool in pools}
     incarnations = {name: intent.workers[name].incarnation for name in replace}
     return Wish(spec, files, secrets, replace=incarnations, only=only)

@@ -8,7 +8,6 @@ from ..stacks import proposal, rollout
 from ..stacks.backend import Backend
 from ..stacks.program import declare
 from ..stacks.state import parse_state
-from ..stacks.uploads import snapshot
 from . import planning, writing
 from .context import Context
 
@@ -40,9 +39,7 @@ async def _declare(file: str | None) -> None:
         busy = disturbed & usage.running.keys() if usage else set[str]()
         if not busy and not pulumi.runtime.is_dry_run():
             busy = set[str]() if roster.hold(context.store, disturbed, only_if_idle=True) else disturbed
-            for pool in spec.pools:
-                for path in planning.sources(context, spec, pool).values():
-                    snapshot(context.project, path, keep=True)
+            writing.keep_files(context, wish)
         if busy:
             raise PoolformError(f'{", ".join(sorted(busy))} is busy. "poolform apply" waits for its jobs first.')
     except PoolformError as error:

@@ -199,7 +199,7 @@ def _check_paths(pool: str, infras: list[str], targets: list[str]) -> None:
 def _upload(context: Context, task: Task) -> dict[str, str]:
     if not (task.file_mounts or task.workdir):
         return {}
-    from ..stacks.uploads import snapshot
+    from ..stacks.uploads import snapshot_job
     from .git_workdir import checked_out
 
     sources = {target: Path(os.path.expanduser(path)) for target, path in task.file_mounts.items()}
@@ -208,4 +208,4 @@ def _upload(context: Context, task: Task) -> dict[str, str]:
             sources["~/sky_workdir"] = cleanup.enter_context(checked_out(task.workdir))
         elif task.workdir:
             sources["~/sky_workdir"] = Path(os.path.expanduser(task.workdir))
-        return {target: snapshot(context.project, path, keep=True) for target, path in sources.items()}
+        return snapshot_job(context.project, sources, context.say)

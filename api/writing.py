@@ -13,11 +13,12 @@ from ..stacks import readiness
 from ..stacks.backend import Backend, Superseded
 from ..stacks.intent import Desire
 from ..stacks.locks import whoami
+from ..stacks.proposal import Wish
 from ..stacks.rollout import awaits_change
 from ..stacks.state import State, parse_state
 from ..stacks.survey import Infras
 from ..stacks.updates import read_state, update
-from ..stacks.uploads import snapshot
+from ..stacks.uploads import snapshot_pool
 from . import planning
 from .context import Context, News
 
@@ -32,11 +33,14 @@ def own_state(context: Context) -> State:
     return state
 
 
-def keep_files(context: Context, planned: planning.Planned) -> None:
-    assert planned.wish
-    for pool, manifests in planned.wish.files.items():
-        for target, path in planning.sources(context, planned.wish.spec, pool).items():
-            if snapshot(context.project, path, keep=True) != manifests[target]:
+def keep_files(context: Context, wish: Wish) -> None:
+    for pool, manifests in wish.files.items():
+        sources = planning.sources(context, wish.spec, pool)
+        kept = snapshot_pool(
+            context.project, sources, manifests, True, lambda text, pool=pool: context.say(f'Pool "{pool}", {text}')
+        )
+        for target, path in sources.items():
+            if kept[target] != manifests[target]:
                 raise PoolformError(f"{path} has changed since the plan was made. Nothing was changed: apply again.")
 
 

@@ -22,8 +22,9 @@ cancelled = threading.Event()
 @dataclass(frozen=True)
 class Existing:
     id: str
-    # What the state keeps. Two keys have a meaning for plans, when `read` returns them:
+    # What the state keeps. Three keys have a meaning for plans, when `read` returns them:
     #   "drift": a sentence on what has changed outside poolform, such as "node 0 was preempted";
+    #   "repair": beside "drift", a sentence on what `update` will do about it;
     #   "warning": a sentence that the plan shows, though nothing will be changed for it.
     outputs: Properties
 

@@ -129,6 +129,8 @@ class Run:
             self.preview.drift.setdefault(key, outputs["drift"])
         elif step.old and step.new and (step.old.outputs != outputs or step.old.inputs != step.new.inputs):
             self.preview.moved.add(key)
+        if "repair" in outputs:
+            self.preview.repairs[key] = outputs["repair"]
         if "warning" in outputs:
             self.warn(key, outputs["warning"])
 

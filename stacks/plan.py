@@ -34,6 +34,8 @@ class Preview:
     # What the refresh found, by key: drift in our plugin's words, and any other difference from the state.
     drift: dict[str, str] = field(default_factory=dict[str, str])
     moved: set[str] = field(default_factory=set[str])
+    # How drift is mended where the machine is kept, by key.
+    repairs: dict[str, str] = field(default_factory=dict[str, str])
     warnings: list[str] = field(default_factory=list[str])
 
 
@@ -122,7 +124,7 @@ def make_plan(state: State, final: Desire, preview: Preview, usage: Usage | None
             # The change of spec explains the steps, and outputs such as a status move by themselves.
             drift.pop(key, None)
 
-    planner = _Planner(state, final, steps, drift, usage)
+    planner = _Planner(state, final, steps, drift, preview.repairs, usage)
     changes = [*planner.volumes(), *planner.workers(), *planner.support()]
     changes = [change for change in changes if only is None or change.pool in (None, only)]
     pools = tuple(_pool_changes(before, after, usage.halted if usage else ()))
@@ -192,9 +194,11 @@ class _Planner:
         final: Desire,
         steps: Mapping[str, list[Step]],
         drift: Mapping[str, str],
+        repairs: Mapping[str, str],
         usage: Usage | None,
     ) -> None:
         self._state, self._final, self._steps, self._drift = state, final, steps, drift
+        self._repairs = repairs
         self._usage = usage or Usage({}, {}, {})
         self._unsettled = state.unsettled()
         # For comparing a worker's old revision with its pool's new one.
@@ -258,6 +262,8 @@ class _Planner:
             reasons += self._unexplained(name)
         if old.incarnation != new.incarnation or "replace" in engine or ("create" in engine and name in self._drift):
             return "replace", reasons or ["a replacement was asked for"]
+        if name in self._repairs and not new.stopped:
+            reasons.append(self._repairs[name])
         if not reasons and name in self._usage.unready:
             reasons.append(self._usage.unready[name])
         return ("update", reasons or self._unexplained(name)) if reasons or engine else None

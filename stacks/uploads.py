@@ -6,28 +6,28 @@ import json
 import os
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec
 
 from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
 from ..model.quantities import GIB, approximate_size
-from ..worker.files import Blobs, Manifest
+from ..worker.files import Blobs, Entry, Manifest
 from ..worker.layout import read_json, write_json
 from .bucket import shared_files
+from .ignoring import Ignores, Patterns
 
 MAX_BYTES = 2 * GIB
 MAX_FILES = 100_000
 # Transfers to or from a bucket.
 AT_ONCE = 16
 _CHUNK_BYTES = 4 * 1024**2
-# If a folder has one of these, it alone says what is left out. Otherwise git's rules do.
-_OWN_IGNORE_FILES = (".poolformignore", ".skyignore")
+_MOST_NAMED = 5
 
-_Rules = list[tuple[Path, GitIgnoreSpec]]
+# By path within the folder. The folder itself, or a single file, has the path "".
+_Listing = dict[str, os.stat_result]
+Say = Callable[[str], None]
 
 
 class Uploads(Blobs):
@@ -68,108 +68,194 @@ def uploads(project: Project) -> Uploads:
     return Uploads(project)
 
 
-def snapshot(project: Project, source: Path, keep: bool) -> str:
-    """The name of the manifest of a file or folder. Unless `keep`, nothing is written."""
-    source = source.resolve()
-    blobs = uploads(project)
-    # The chunks of each file when it last had this size and time, which saves reading it again.
-    memo_path = project.folder / "seen" / hashlib.sha256(os.fsencode(source)).hexdigest()[:24]
-    memo: dict[str, list[str]] = read_json(memo_path) or {}
-    seen: dict[str, list[str]] = {}
+def snapshot_job(project: Project, sources: Mapping[str, Path], say: Say) -> dict[str, str]:
+    """Keeps a job's files, with their modes and times. Takes and gives the paths that they are unpacked at."""
+    names: dict[str, str] = {}
+    for target, path in sources.items():
+        with _reading(project, path, keep=True) as source:
+            listing = source.listing(ignores := Ignores(source.path))
+            manifest = source.manifest(listing, _as_it_is)
+            names[target] = source.save(json.dumps(manifest, sort_keys=True))
+            for notice in _notices(target, source.path, manifest, ignores, sources.keys()):
+                say(notice)
+    return names
 
-    def store(data: bytes) -> str:
-        name = hashlib.sha256(data).hexdigest()
-        if keep and not blobs.touch(name):
-            blobs.put(name, data)
+
+def snapshot_pool(
+    project: Project, sources: Mapping[str, Path], applied: Mapping[str, str], keep: bool, say: Say = lambda _: None
+) -> dict[str, str]:
+    """The same for a pool, whose `setup` runs again when a name changes. Unless `keep`, nothing is written.
+
+    `applied` has the names that the pool has now. One that poolform 0.1.0 made stands until its files change.
+    """
+    names: dict[str, str] = {}
+    for target, path in sources.items():
+        with _reading(project, path, keep) as source:
+            listing = source.listing(ignores := Ignores(source.path))
+            manifest = source.manifest(listing, _if_private)
+            # Without spaces, so that it never has the name of one of the first format, which knows no modes.
+            text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+            notices = list(_notices(target, source.path, manifest, ignores, sources.keys()))
+            if target in applied and applied[target] != _name(text.encode()):
+                first = source.manifest(source.listing(Patterns(source.path)), lambda _: {})
+                if applied[target] == _name((first_text := json.dumps(first, sort_keys=True)).encode()):
+                    text, notices = first_text, list(_still_there(target, ignores.credentials))
+            names[target] = source.save(text)
+            for notice in notices:
+                say(notice)
+    return names
+
+
+def _as_it_is(status: os.stat_result) -> Entry:
+    mode = status.st_mode & 0o777
+    return {"mode": mode} if stat.S_ISDIR(status.st_mode) else {"mode": mode, "mtime": status.st_mtime_ns}
+
+
+def _if_private(status: os.stat_result) -> Entry:
+    """Times, and the other bits of a mode, differ between two checkouts of one commit."""
+    return {} if status.st_mode & 0o077 else {"mode": 0o700 if status.st_mode & stat.S_IXUSR else 0o600}
+
+
+def _name(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@contextlib.contextmanager
+def _reading(project: Project, path: Path, keep: bool) -> "Generator[_Source]":
+    try:
+        yield _Source(project, Path(os.path.realpath(path)), keep)
+    except OSError as error:
+        raise PoolformError(f"{error.filename or path} cannot be uploaded: {error.strerror}.") from error
+
+
+class _Source:
+    """A file or a folder that is being uploaded. Paths within it are text: pathlib would take most of the time."""
+
+    def __init__(self, project: Project, path: Path, keep: bool) -> None:
+        self.path, self._keep, self._blobs = path, keep, uploads(project)
+        # The chunks of each file when it last had this size and time, which saves reading it again.
+        self._memo_path = project.folder / "seen" / _name(os.fsencode(path))[:24]
+        self._memo: dict[str, list[str]] = read_json(self._memo_path) or {}
+        self._seen: dict[str, list[str]] = {}
+        self._ours = {os.path.realpath(home()), os.path.realpath(cache())}
+        if keep:
+            private_folder(self._blobs.folder)
+
+    def listing(self, ignores: Patterns) -> _Listing:
+        listing = {"": self.path.stat()}
+        size = listing[""].st_size
+        for relative, status in self._walk(str(self.path), "", ignores) if self.path.is_dir() else ():
+            listing[relative] = status
+            size += status.st_size
+            if size > MAX_BYTES or len(listing) > MAX_FILES:
+                break
+        if size > MAX_BYTES or len(listing) > MAX_FILES:
+            largest = max(listing, key=lambda relative: listing[relative].st_size)
+            raise PoolformError(
+                f"{self.path} is over the upload limit of {MAX_BYTES // GIB} GiB or {MAX_FILES:,} files "
+                f"({largest or self.path.name} has {approximate_size(listing[largest].st_size)}). List what jobs do "
+                "not need in .skyignore, which then counts in place of .gitignore, and put data on a volume."
+            )
+        return listing
+
+    def _walk(self, folder: str, prefix: str, ignores: Patterns) -> Iterator[tuple[str, os.stat_result]]:
+        with os.scandir(folder) as scan:
+            entries = sorted(scan, key=lambda entry: entry.name)
+        for entry in entries:
+            relative, is_folder = prefix + entry.name, entry.is_dir(follow_symlinks=False)
+            if entry.name == ".git" or entry.path in self._ours or ignores.leaves_out(relative, is_folder):
+                continue
+            if is_folder or entry.is_symlink() or entry.is_file():
+                yield relative, entry.stat(follow_symlinks=False)
+            if is_folder:
+                yield from self._walk(entry.path, f"{relative}/", ignores)
+
+    def manifest(self, listing: _Listing, attributes: Callable[[os.stat_result], Entry]) -> Manifest:
+        manifest: Manifest = {}
+        for relative, status in listing.items():
+            if stat.S_ISLNK(status.st_mode):
+                manifest[relative] = {"link": os.readlink(self.path / relative)}
+            elif stat.S_ISDIR(status.st_mode):
+                # The folder that it is unpacked in belongs to the node.
+                manifest[relative] = attributes(status) if relative else {}
+            else:
+                chunks, executable = self._chunks(relative, status), bool(status.st_mode & stat.S_IXUSR)
+                manifest[relative] = {**attributes(status), "chunks": chunks, "executable": executable}
+        return manifest
+
+    def _chunks(self, relative: str, status: os.stat_result) -> list[str]:
+        identity = f"{relative} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        if identity in self._seen:
+            return self._seen[identity]
+        chunks = self._memo.get(identity)
+        if chunks is None or (self._keep and not all(map(self._blobs.touch, chunks))):
+            with (self.path / relative).open("rb") as file:
+                chunks = [self._store(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]
+        # A file written this instant may be written again within the same tick of the clock.
+        if status.st_ctime < time.time() - 2:
+            self._seen[identity] = chunks
+        return chunks
+
+    def _store(self, data: bytes) -> str:
+        name = _name(data)
+        if self._keep and not self._blobs.touch(name):
+            self._blobs.put(name, data)
         return name
 
-    if keep:
-        private_folder(blobs.folder)
-    manifest: Manifest = {}
-    try:
-        for path, status in _within_limits(source):
-            relative = "" if path == source else str(path.relative_to(source))
-            if stat.S_ISLNK(status.st_mode):
-                manifest[relative] = {"link": os.readlink(path)}
-            elif stat.S_ISDIR(status.st_mode):
-                manifest[relative] = {}
-            else:
-                identity = f"{relative} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-                chunks = memo.get(identity)
-                if chunks is None or (keep and not all(map(blobs.touch, chunks))):
-                    with path.open("rb") as file:
-                        chunks = [store(chunk) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]
-                # A file written this instant may be written again within the same tick of the clock.
-                if status.st_ctime < time.time() - 2:
-                    seen[identity] = chunks
-                manifest[relative] = {"chunks": chunks, "executable": bool(status.st_mode & stat.S_IXUSR)}
-    except OSError as error:
-        raise PoolformError(f"{error.filename or source} cannot be uploaded: {error.strerror}.") from error
-    if keep:
-        write_json(private_folder(memo_path.parent) / memo_path.name, seen)
-    name = store(json.dumps(manifest, sort_keys=True).encode())
-    if keep:
-        blobs.share(name)
-    return name
+    def save(self, manifest: str) -> str:
+        """Returns its name."""
+        name = self._store(manifest.encode())
+        if self._keep:
+            private_folder(self._memo_path.parent)
+            write_json(self._memo_path, self._seen)
+            self._blobs.share(name)
+        return name
 
 
-def _within_limits(source: Path) -> list[tuple[Path, os.stat_result]]:
-    entries = [(source, source.stat())]
-    size = entries[0][1].st_size
-    for entry in _walk(source, *_rules_above(source)) if source.is_dir() else ():
-        entries.append(entry)
-        size += entry[1].st_size
-        if size > MAX_BYTES or len(entries) > MAX_FILES:
-            break
-    if size > MAX_BYTES or len(entries) > MAX_FILES:
-        largest, status = max(entries, key=lambda entry: entry[1].st_size)
-        raise PoolformError(
-            f"{source} is over the upload limit of {MAX_BYTES // GIB} GiB or {MAX_FILES:,} files ({largest.name} has "
-            f"{approximate_size(status.st_size)}). List what jobs do not need in .skyignore, and put data on a volume."
+def _label(target: str) -> str:
+    return "workdir" if target == "~/sky_workdir" else f"file_mounts.{target}"
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+
+
+def _notices(
+    target: str, source: Path, manifest: Manifest, ignores: Ignores, targets: Collection[str]
+) -> Iterator[str]:
+    """What will not be on the worker as it is here. `targets` are all the mounts, of which another may supply it."""
+    others = [f"{other}/" for other in targets if not f"{target}/".startswith(f"{other}/")]
+
+    def is_mounted(relative: str) -> bool:
+        return f"{os.path.normpath(os.path.join(target, relative))}/".startswith(tuple(others))
+
+    def is_dead(relative: str, link: str) -> bool:
+        leads_to = os.path.normpath(os.path.join(os.path.dirname(relative), link))
+        if is_mounted(leads_to) or is_mounted(relative):
+            return False
+        if os.path.isabs(leads_to) or leads_to.partition("/")[0] == "..":
+            return True
+        end = os.path.relpath(os.path.realpath(source / relative), source)
+        return (source / relative).exists() and end != "." and end not in manifest
+
+    if left_out := [path for path in ignores.credentials if not is_mounted(path)]:
+        yield (
+            f"{_label(target)}: left out as credentials that git ignores: {_some(left_out)}. "
+            f'To upload one, name it in file_mounts, or write a line such as "!{left_out[0]}" in .skyignore.'
         )
-    return entries
+    if ignores.git_failure:
+        yield f"{_label(target)}: what .gitignore matches is left out even if tracked, since {ignores.git_failure}."
+    links = {path: entry["link"] for path, entry in manifest.items() if "link" in entry}
+    if dead := [f"{path} -> {link}" for path, link in links.items() if is_dead(path, link)]:
+        yield (
+            f"{_label(target)}: what these links lead to is not uploaded with them: {_some(dead)}. "
+            "If the worker lacks it, name it in file_mounts or put it on a volume."
+        )
 
 
-def _read_rules(file: Path, base: Path) -> _Rules:
-    if not file.is_file():
-        return []
-    try:
-        return [(base, GitIgnoreSpec.from_lines(file.read_text("utf-8-sig").splitlines()))]
-    except UnicodeDecodeError:
-        raise PoolformError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
-    except ValueError as error:
-        raise PoolformError(f"{file}: {error}. Correct that line.") from None
-
-
-def _rules_above(source: Path) -> tuple[_Rules, bool]:
-    """The rules that hold at the top of `source`, and whether .gitignore files count."""
-    for name in _OWN_IGNORE_FILES:
-        if rules := _read_rules(source / name, source):
-            return rules, False
-    top = next((folder for folder in (source, *source.parents) if (folder / ".git").exists()), source)
-    rules = _read_rules(top / ".git/info/exclude", top)
-    for folder in reversed(source.parents):
-        if folder.is_relative_to(top):
-            rules += _read_rules(folder / ".gitignore", folder)
-    # The user named this folder, so rules that leave out the folder itself do not apply.
-    return [] if source != top and _is_ignored(source, True, rules) else rules, True
-
-
-def _is_ignored(path: Path, is_folder: bool, rules: _Rules) -> bool:
-    verdicts = (spec.check_file(f"{path.relative_to(base)}{'/' * is_folder}").include for base, spec in reversed(rules))
-    return next((verdict for verdict in verdicts if verdict is not None), False)
-
-
-def _walk(folder: Path, rules: _Rules, use_git: bool) -> Iterator[tuple[Path, os.stat_result]]:
-    if use_git:
-        rules = rules + _read_rules(folder / ".gitignore", folder)
-    for path in sorted(folder.iterdir()):
-        status = path.lstat()
-        is_folder = stat.S_ISDIR(status.st_mode)
-        if path.name == ".git" or _is_ignored(path, is_folder, rules):
-            continue
-        if is_folder and path not in (home().resolve(), cache().resolve()):
-            yield path, status
-            yield from _walk(path, rules, use_git)
-        elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-            yield path, status
+def _still_there(target: str, credentials: Sequence[str]) -> Iterator[str]:
+    if credentials:
+        yield (
+            f"{_label(target)}: the pool still has credentials that git ignores: {_some(credentials)}. "
+            "The next change of its files leaves them out."
+        )

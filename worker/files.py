@@ -22,6 +22,8 @@ class Entry(TypedDict):
     chunks: NotRequired[list[str]]
     executable: NotRequired[bool]
     link: NotRequired[str]
+    mode: NotRequired[int]
+    mtime: NotRequired[int]
 
 
 # By path within the folder. A single file has the path "".
@@ -48,7 +50,7 @@ class Blobs:
     def touch(self, name: str) -> bool:
         """Marks a blob as used just now. False if it is not here."""
         try:
-            os.utime(self.folder / name)
+            os.utime(f"{self.folder}/{name}")
         except FileNotFoundError:
             return False
         return True
@@ -136,6 +138,8 @@ def _with_sudo(refusal: PermissionError, *command: str | Path) -> None:
 
 def remove_tree(folder: Path) -> None:
     """Deletes a folder even if a job made parts of it read-only. Links are not followed."""
+    if folder.is_symlink():
+        folder.unlink()
     shutil.rmtree(folder, ignore_errors=True)
     if folder.exists():
         for parent, names, _ in os.walk(folder):
