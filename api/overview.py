@@ -159,10 +159,11 @@ def volumes(context: Context) -> list[VolumeStatus]:
         volume, intent = state.volume(name), state.intent
         spec = volume.blueprint.spec
         built = volume_key(name) in state.built
+        folder = infras[spec.infra.infra].volume_folder(volume)
         return VolumeStatus(
             intent.volumes[name].alias or name,
             str(spec.infra),
-            volume.records[0].id if built and volume.records else None,
+            str(folder or volume.records[0].id) if built and volume.records else None,
             spec.size,
             spec.use_existing,
             rules(spec.infra.infra).volume_price(volume.blueprint),

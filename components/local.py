@@ -1,6 +1,6 @@
 """Workers and volumes on this machine."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import pulumi
 
@@ -26,7 +26,10 @@ class LocalVolume(Component):
 
 
 class LocalWorker(Component):
-    """`nodes` daemons on this machine, each with a folder of its own."""
+    """`nodes` daemons on this machine, each with a folder of its own.
+
+    When `restarts` grows, those that have died start again. It does not start while another stack uses one of `gpus`.
+    """
 
     folder: pulumi.Output[str]
 
@@ -37,11 +40,14 @@ class LocalWorker(Component):
         mark: str,
         nodes: int = 1,
         incarnation: int = 1,
+        restarts: int = 0,
         stopped: bool = False,
+        gpus: Sequence[str] = (),
         opts: pulumi.ResourceOptions | None = None,
     ) -> None:
         super().__init__("poolform:index:LocalWorker", name, None, opts)
         inputs = {"mark": mark, "key": name, "nodes": nodes, "incarnation": incarnation, "stopped": stopped}
+        inputs |= {key: value for key, value in {"restarts": restarts, "gpus": list(gpus)}.items() if value}
         child = pulumi.ResourceOptions(parent=self)
         self.folder = OwnResource("local:Nodes", f"{name}/nodes", inputs, child, ("folder",)).output("folder")
         self.register_outputs({})
@@ -56,7 +62,9 @@ class LocalComponents(InfraComponents):
             mark=self.owner.mark,
             nodes=worker.offer.shape.nodes,
             incarnation=worker.incarnation,
+            restarts=worker.restarts,
             stopped=worker.stopped,
+            gpus=worker.offer.device_ids,
             opts=opts,
         )
 

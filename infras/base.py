@@ -216,6 +216,10 @@ class Infra(ABC):
     async def doctor(self) -> Iterable[Finding]:
         """Checks credentials and tools, and writes nothing."""
 
+    def volume_folder(self, volume: BuiltVolume) -> Path | None:
+        """Where this machine has the volume's files, if it needs no worker to reach them."""
+        return None
+
     async def foreign_users(self, volume: BuiltVolume) -> Sequence[str]:
         """What uses a volume, other than this stack's workers."""
         return ()

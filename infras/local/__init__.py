@@ -1,6 +1,7 @@
 """`infra: local`: each node is a daemon on this machine."""
 
 import asyncio
+import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from ...model.infras.base import block
 from ...model.infras.local import Options
 from ...worker.layout import NodeFolder
 from ..base import (
+    BuiltVolume,
     BuiltWorker,
     Down,
     Finding,
@@ -23,14 +25,17 @@ from ..base import (
     Up,
     Waiting,
 )
-from . import folders
+from . import folders, gpus
 
 
 class LocalLink(Link):
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, site: Site, held_gpus: Sequence[str] = ()) -> None:
+        self._site, self._gpus = site, held_gpus
 
     async def install(self) -> Site:
+        # A worker that an older poolform started has no such record.
+        with contextlib.suppress(OSError):
+            gpus.record(Path(self._site.root).parent, self._gpus)
         return self._site
 
     async def run(self, script: str, stdin: bytes = b"") -> Output:
@@ -55,12 +60,17 @@ def _observe(worker: BuiltWorker) -> Observation:
     outputs = worker.records[0].outputs
     if outputs["host"] != folders.host():
         return Waiting(f"it runs on the machine {outputs['host']}, and can be used only from there")
-    roots = folders.node_roots(Path(outputs["folder"]), worker.blueprint.offer.shape.nodes)
+    folder = folders.locate(outputs["folder"], worker.blueprint.owner.mark)
+    roots = folders.node_roots(folder, worker.blueprint.offer.shape.nodes)
     nodes = [Node("127.0.0.1", {"root": str(root)}, NodeFolder(root).daemon_pid()) for root in roots]
     if dead := [rank for rank, node in enumerate(nodes) if node.pid is None]:
         # Even a dead node may have left processes behind.
-        return Down(f"node {dead[0]} has died", survivors=nodes)
+        return Down(f"node {dead[0]} has died", survivors=nodes, restartable=folder.is_dir())
     return Up(nodes)
+
+
+def _folder_of(volume: BuiltVolume) -> Path:
+    return folders.locate(volume.records[0].outputs["path"], volume.blueprint.owner.mark)
 
 
 class LocalInfra(Infra):
@@ -72,7 +82,7 @@ class LocalInfra(Infra):
 
     def link(self, worker: BuiltWorker, node: Node) -> Link:
         options = block(Options, worker.blueprint.template.options, "local")
-        volumes = {path: volume.records[0].outputs["path"] for path, volume in worker.volumes.items()}
+        volumes = {path: str(_folder_of(volume)) for path, volume in worker.volumes.items()}
         return LocalLink(
             Site(
                 sys.executable,
@@ -81,8 +91,12 @@ class LocalInfra(Infra):
                 inherit_environment=False,
                 start_daemon=False,
                 check_gpus=not options.simulate_accelerators,
-            )
+            ),
+            worker.blueprint.offer.device_ids,
         )
+
+    def volume_folder(self, volume: BuiltVolume) -> Path | None:
+        return _folder_of(volume) if volume.records and volume.records[0].outputs["host"] == folders.host() else None
 
     async def marked(self) -> list[Marked]:
         found: list[Marked] = []
@@ -90,8 +104,9 @@ class LocalInfra(Infra):
             key, _, incarnation = folder.name.rpartition(".")
             if incarnation.isdigit():
                 found.append(Marked("worker", key, str(folder), f"local worker {key}", int(incarnation), 0))
-        for folder in sorted(folders.volumes_folder(self.owner.mark).glob("*/")):
-            found.append(Marked("volume", f"volume.{folder.name}", str(folder), f"the folder {folder}", price=0))
+        for folder in sorted(folders.volumes_folder(self.owner.mark).glob("*")):
+            if folder.is_dir() or folder.is_symlink():
+                found.append(Marked("volume", f"volume.{folder.name}", str(folder), f"the folder {folder}", price=0))
         return found
 
     async def remove(self, thing: Marked) -> None:

@@ -1,6 +1,7 @@
 """The folders of local workers and volumes, under POOLFORM_HOME, and the daemons that run in them."""
 
 import contextlib
+import os
 import re
 import socket
 from collections.abc import Generator
@@ -30,6 +31,22 @@ def volumes_folder(mark: str) -> Path:
     return home() / "volumes" / mark
 
 
+def locate(recorded: str, mark: str) -> Path:
+    """Where a worker or a volume is now. The state has the path it was made at, and the home may have been copied."""
+    then = Path(recorded)
+    # A volume with `use_existing` lies directly under `volumes`.
+    now = home().joinpath(*then.parts[-3 if then.parent.name == mark else -2 :])
+    if now == then or os.path.realpath(now.parent) == os.path.realpath(then.parent):
+        # Its processes know it by this spelling.
+        return then
+    # Only a stack whose state is kept elsewhere can have folders in another home, such as a colleague's.
+    return now if os.path.lexists(now) or _holds_state(mark) else then
+
+
+def _holds_state(mark: str) -> bool:
+    return any(mark.encode() in file.read_bytes() for file in home().glob("state/.pulumi/stacks/*/*.json"))
+
+
 def node_roots(folder: Path, nodes: int) -> list[Path]:
     return [folder / f"node{rank}" for rank in range(nodes)]
 
@@ -48,9 +65,20 @@ def _explained() -> Generator[None]:
 
 
 def start_nodes(folder: Path, nodes: int) -> None:
+    """Unless all run, all start anew: Ray does not outlive its head, and nor do a job's ranks each other."""
+    if None not in node_pids(folder, nodes):
+        return
+    stop_nodes(folder, nodes)
     with _explained():
         for root in node_roots(folder, nodes):
+            _forget_ray(NodeFolder(root))
             control.boot(root)
+
+
+def _forget_ray(node: NodeFolder) -> None:
+    """Ray's last port may be another's by now. In a copy of the home it is the original's, which has the same token."""
+    node.launch.unlink(missing_ok=True)
+    node.info.unlink(missing_ok=True)
 
 
 def stop_nodes(folder: Path, nodes: int) -> None:
