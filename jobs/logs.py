@@ -1,9 +1,11 @@
 """Our copies of jobs' logs, which outlive their workers: where they lie, how they are read, and when they go."""
 
 import contextlib
+import re
 import shutil
 import time
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..model.project import Project
@@ -14,6 +16,7 @@ from .shared_logs import SharedLog
 KEEP_SECONDS = 30 * 86400
 KEEP_BYTES = 20 * GIB
 _PIECE = 1 << 20
+_REDRAW = re.compile(rb"\r(?=[^\r\n])")
 
 
 def folder(project: Project, job: int) -> Path:
@@ -39,13 +42,27 @@ def last_output(project: Project, job: int) -> float | None:
     return max((log.stat().st_mtime for log in folder(project, job).glob("*.*.log")), default=None)
 
 
-class Reader:
-    """Reads a growing log from where it last stopped. With a prefix it gives whole lines, each marked."""
+@dataclass
+class Screen:
+    """Where the readers of several ranks write in turn."""
 
-    def __init__(self, log: Path | SharedLog, prefix: bytes = b"") -> None:
-        self._log, self._prefix = log, prefix
+    # Whose line has been begun and not ended.
+    writer: "Reader | None" = None
+
+
+class Reader:
+    """Reads a growing log from where it last stopped.
+
+    With a prefix it marks each line, and gives it once it is whole. A line that is redrawn with carriage returns, as a
+    progress bar is, may never be, and is given as it comes.
+    """
+
+    def __init__(self, log: Path | SharedLog, prefix: bytes = b"", screen: Screen | None = None) -> None:
+        self._log, self._prefix, self._screen = log, prefix, screen or Screen()
         self._offset = 0
         self._partial = b""
+        # The last byte that was given.
+        self._last = b"\n"
 
     def skip_to_last(self, lines: int) -> int:
         """Returns how many lines are left to read, which is fewer if the log is shorter."""
@@ -73,19 +90,36 @@ class Reader:
             while piece := file.read(_PIECE):
                 self._offset += len(piece)
                 yield self._marked(piece) if self._prefix else piece
-        if final and self._partial:
+        if final and (self._partial or self._screen.writer is self):
             yield self._marked(b"\n")
 
     def _marked(self, piece: bytes) -> bytes:
-        *lines, self._partial = (self._partial + piece).split(b"\n")
-        if len(self._partial) > _PIECE:
-            lines, self._partial = [*lines, self._partial], b""
-        return b"".join(self._prefix + line + b"\n" for line in lines)
+        text, screen = self._partial + piece, self._screen
+        is_begun = self._last != b"\n"
+        whole, newline, rest = text.rpartition(b"\n")
+        cannot_wait = b"\r" in rest or len(rest) > _PIECE or (is_begun and not newline)
+        text, self._partial = (text, b"") if cannot_wait else (whole + newline, rest)
+        if not text:
+            return b""
+        last, self._last = self._last, text[-1:]
+        if is_begun and screen.writer is not self:
+            # Another rank has ended the line for us.
+            text = text.removeprefix(b"\r\n" if text.startswith(b"\r\n") else b"\n")
+            if not text:
+                return b""
+        if screen.writer is self:
+            lead = self._prefix if last == b"\r" and text[0] not in b"\r\n" else b""
+        else:
+            lead = b"\n" * bool(screen.writer) + (b"" if _REDRAW.match(text) else self._prefix)
+        screen.writer = None if text.endswith(b"\n") else self
+        marked = text[:-1].replace(b"\n", b"\n" + self._prefix) + text[-1:]
+        return lead + (_REDRAW.sub(b"\r" + self._prefix, marked) if b"\r" in text else marked)
 
 
 def readers(logs: Sequence[Path | SharedLog]) -> list[Reader]:
     """For the ranks of one attempt."""
-    return [Reader(log, f"(rank {rank}) ".encode() if len(logs) > 1 else b"") for rank, log in enumerate(logs)]
+    screen = Screen()
+    return [Reader(log, f"(rank {rank}) ".encode() if len(logs) > 1 else b"", screen) for rank, log in enumerate(logs)]
 
 
 def prune(project: Project, unfinished: Collection[int], keep_bytes: int = KEEP_BYTES) -> None:
