@@ -20,6 +20,12 @@ _NOT_HONOURED = {
 }
 # Stands for a variable that the caller has yet to fill, in a file that is only being checked.
 _UNFILLED = "unfilled"
+_TEMPLATE = re.compile(r"""(?:~|\$HOME|\$\{HOME\})["']?/sky_templates(?![\w.-])[\w./-]*""")
+_INSTEAD_OF_TEMPLATE = {
+    "ray/start_cluster": "Ray already runs on all nodes of a job that has a whole worker. Remove this line, and call "
+    'ray.init() in a program that starts under: if [ "$SKYPILOT_NODE_RANK" = 0 ]',
+    "ray/stop_cluster": "A job's Ray tasks end with the job. Remove this line.",
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,20 @@ def read_step(document: Document, raw: Any) -> Step | None:
             raw["file_mounts"][staged] = source
             document.lines["file_mounts", staged] = document.lines.get(("file_mounts", target), 0)
     task = validate(document, Task, raw, ())
+    if task:
+        _refuse_templates(document, task, [*task.file_mounts, *storages, *task.volumes])
     return Step(task, storages, remarks, document) if task else None
+
+
+def _refuse_templates(document: Document, task: Task, mounts: list[str]) -> None:
+    """SkyPilot puts these scripts on its machines. Without `set -e`, a job would go on without them."""
+    for key, script in (("setup", task.setup), ("run", task.run)):
+        code = re.sub(r"(?m)(^|\s)#.*", "", script)
+        for name in dict.fromkeys(found.partition("/sky_templates")[2] for found in _TEMPLATE.findall(code)):
+            path = f"~/sky_templates{name}"
+            if not any(f"{path}/".startswith(f"{mount}/") or mount.startswith(f"{path}/") for mount in mounts):
+                instead = _INSTEAD_OF_TEMPLATE.get(name[1:], "Put a copy there with file_mounts.")
+                document.report((key,), f"{path} is SkyPilot's, and is not on poolform's workers. {instead}")
 
 
 def _filled(value: Any, variables: Mapping[str, Any]) -> Any:
