@@ -7,6 +7,7 @@ import re
 import secrets
 import shlex
 import sys
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator, Mapping
 from dataclasses import dataclass, field
 
@@ -16,6 +17,27 @@ from ..model.errors import PoolformError
 from ..worker import transfer, visit
 from ..worker.visit import Emit, Message, Visit
 from ..worker.wire import Channel
+
+# A session that was forgotten must not keep a paid machine for ever, even if it prints, as `top` does.
+_LONGEST_SILENCE = 3600
+_LONGEST_WITHOUT_INPUT = 24 * 3600
+
+
+@dataclass
+class Traffic:
+    """When a session last carried something to the node, and from it. The clock is one that counts a laptop's sleep."""
+
+    sent_at: float = field(default_factory=time.time)
+    received_at: float = 0
+
+    def sent(self) -> None:
+        self.sent_at = time.time()
+
+    def received(self) -> None:
+        self.received_at = time.time()
+
+    def is_in_use(self, now: float) -> bool:
+        return now < min(max(self.sent_at, self.received_at) + _LONGEST_SILENCE, self.sent_at + _LONGEST_WITHOUT_INPUT)
 
 
 @dataclass(frozen=True)
@@ -28,6 +50,7 @@ class Door:
     env: Mapping[str, str] = field(default_factory=dict[str, str], repr=False)
     # The running attempt whose folder and environment commands get.
     attempt: str | None = None
+    traffic: Traffic = field(default_factory=Traffic)
 
     async def run(
         self, argv: list[str], messages: AsyncIterator[Message], emit: Emit, terminal: tuple[int, int] | None = None
@@ -47,6 +70,7 @@ class Door:
         async def feed() -> None:
             with contextlib.suppress(OSError, Unreachable):  # the receiving side reports it
                 async for message in messages:
+                    self.traffic.sent()
                     await channel.send(message)
 
         with contextlib.closing(channel):
@@ -62,6 +86,7 @@ class Door:
                         raise PoolformError(f"Could not run it on {self.name}: {message['refused']}.")
                     if "exit" in message:
                         return message["exit"]
+                    self.traffic.received()
                     await emit(message)
             finally:
                 feeding.cancel()
@@ -90,19 +115,22 @@ class Forward:
 
 
 @contextlib.asynccontextmanager
-async def forwarding(link: Link, forward: Forward, warn: Callable[[str], None]) -> AsyncGenerator[int]:
+async def forwarding(door: Door, forward: Forward, warn: Callable[[str], None]) -> AsyncGenerator[int]:
     """Gives the local port. Each connection opens its own tunnel, so the port outlives a break of the link."""
     carriers: set[asyncio.Task[None]] = set()
 
     async def carry(near_reader: asyncio.StreamReader, near_writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(near_writer):
             try:
-                far_reader, far_writer = await link.connect(forward.remote)
+                far_reader, far_writer = await door.link.connect(forward.remote)
             except PoolformError as error:
                 warn(str(error))
                 return
             with contextlib.closing(far_writer):
-                await asyncio.gather(_pour(near_reader, far_writer), _pour(far_reader, near_writer))
+                await asyncio.gather(
+                    _pour(near_reader, far_writer, door.traffic.sent),
+                    _pour(far_reader, near_writer, door.traffic.received),
+                )
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         carriers.add(carrier := asyncio.create_task(carry(reader, writer)))
@@ -122,9 +150,10 @@ async def forwarding(link: Link, forward: Forward, warn: Callable[[str], None]) 
             carrier.cancel()
 
 
-async def _pour(reader: Reader, writer: Writer) -> None:
+async def _pour(reader: Reader, writer: Writer, note: Callable[[], None]) -> None:
     try:
         while data := await reader.read(1 << 18):
+            note()
             writer.write(data)
             await writer.drain()
         # Not every link can close one direction alone.

@@ -62,7 +62,7 @@ def ssh(
     async def run() -> int:
         async with access.enter(context, worker, node, job) as door, contextlib.AsyncExitStack() as tunnels:
             for forward in forwards:
-                port = await tunnels.enter_async_context(visit.forwarding(door.link, forward, say))
+                port = await tunnels.enter_async_context(visit.forwarding(door, forward, say))
                 say(f"127.0.0.1:{port} leads to port {forward.remote} of {worker}.")
             if no_command:
                 await asyncio.Event().wait()

@@ -247,9 +247,9 @@ class Fleet:
                 cause = f"{attempt.worker} was lost: {watched.seen.reason}"
                 office.post(salvage(self._project, attempt, watched.remains, cause))
 
-    def _facts(self, picture: Picture, name: str, busy: bool, now: float) -> Facts:
+    def _facts(self, picture: Picture, name: str, busy: bool, last_visit: float, now: float) -> Facts:
         worker, verdict, attendant = picture.intent.workers[name], picture.verdicts[name], picture.attendant(name)
-        active = [self._first_seen[name, worker.incarnation]]
+        active = [self._first_seen[name, worker.incarnation], last_visit]
         active.append(now - (time.monotonic() - attendant.ready_at) if attendant else 0)
         active.append(self._office.dispatcher.last_busy.get(name, 0) if self._office else 0)
         seen = picture.watched[name].seen if name in picture.watched else None
@@ -258,6 +258,7 @@ class Fleet:
         return Facts(
             verdict.status,
             busy=busy,
+            visited=roster.is_visited(last_visit, now) and verdict.status is not Status.LOST,
             idle_for=now - max(active),
             restartable=isinstance(seen, Down) and seen.restartable,
             denied=verdict.denied,
@@ -268,16 +269,18 @@ class Fleet:
     def _next(self, picture: Picture) -> Desire:
         intent, now = self.state.intent, self._store.now()
         with self._store.read() as connection:
-            busy = roster.running_jobs(connection)
+            busy, visits = roster.running_jobs(connection), roster.last_visits(connection)
+            wanted = roster.wanted_pools(connection, now)
         lives = [(name, worker.incarnation) for name, worker in intent.workers.items()]
         self._first_seen = {life: self._first_seen.get(life, now) for life in lives}
-        facts = {name: self._facts(picture, name, name in busy, now) for name in intent.workers}
+        facts = {name: self._facts(picture, name, name in busy, visits.get(name, 0), now) for name in intent.workers}
         dispatcher = self._office.dispatcher if self._office else None
         demand = {
             name: dispatcher.demand(name, picture.shapes(name)[0], picture.closed, pool.scale.max, now)
             for name, pool in intent.pools.items()
             if dispatcher and pool.scale.min < pool.scale.max
         }
+        demand |= {name: max(demand.get(name, 0), 1) for name in wanted}
         desire = self.state.desire.with_intent(rollout.step(intent, facts, demand, self._halted))
         if dispatcher:
             new = {name: dispatcher.job(id) for name, id in dispatcher.own_pools.items() if name not in intent.pools}
@@ -299,7 +302,9 @@ class Fleet:
         # Marking a worker as leaving does nothing to it yet.
         changed -= {name for name, worker in after.workers.items() if worker.leaving}
         keys |= changed | (self.state.unsettled(after) - self._unsettled)
-        if roster.hold(self._store, changed, only_if_idle=True):
+        given_back = (name for name in changed - after.workers.keys() if not before.workers[name].leaving)
+        unvisited = [name for name in given_back if picture.verdicts[name].status is not Status.LOST]
+        if roster.hold(self._store, changed, only_if_idle=True, unvisited=unvisited):
             if after != before:
                 self._writing, self._changing = desire.following(before).intent, changed
                 self._follow()

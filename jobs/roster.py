@@ -13,6 +13,9 @@ from .store import AnyRow, Store, batches, stack_row
 
 # Long enough for an intent to be written and read again. The hold then lapses, even if whoever took it has died.
 _HOLD_SECONDS = 60
+# A command that uses a worker, or waits for one, says so this often. Its word lapses, since it may be killed.
+RENEW_SECONDS = 5
+_LAPSE_SECONDS = 20
 
 _EVERY = {table: select(table) for table in (pools, workers)}
 
@@ -60,15 +63,47 @@ def rows(connection: Connection, table: Table) -> dict[str, dict[str, Any]]:
     return {row.name: row._asdict() for row in connection.execute(_EVERY[table])}  # pyright: ignore[reportPrivateUsage]
 
 
-def hold(store: Store, names: Collection[str], only_if_idle: bool) -> bool:
-    """Keeps new jobs off these workers for a while. Returns False instead if they must be idle and one is not."""
-    until = store.now() + _HOLD_SECONDS
+def hold(store: Store, names: Collection[str], only_if_idle: bool, unvisited: Collection[str] = ()) -> bool:
+    """Keeps new jobs off these workers for a while.
+
+    Returns False instead if they must be idle and one is not, or if someone has come to one of the `unvisited`.
+    """
+    now = store.now()
     with store.write() as connection:
         if only_if_idle and not running_jobs(connection).keys().isdisjoint(names):
             return False
+        if unvisited and any(is_visited(at, now) for name, at in last_visits(connection).items() if name in unvisited):
+            return False
         for group in batches(names):
-            connection.execute(update(workers).where(workers.c.name.in_(group)).values(held_until=until))
+            connection.execute(update(workers).where(workers.c.name.in_(group)).values(held_until=now + _HOLD_SECONDS))
     return True
+
+
+def note_visit(store: Store, worker: str) -> None:
+    now = store.now()
+    with store.write() as connection:
+        connection.execute(update(workers).where(workers.c.name == worker).values(used_at=now))
+
+
+def last_visits(connection: Connection) -> dict[str, float]:
+    """When each worker was last used through `ssh` or `cp`."""
+    visited = select(workers.c.name, workers.c.used_at).where(workers.c.used_at.is_not(None))
+    return {row.name: row.used_at for row in connection.execute(visited)}
+
+
+def is_visited(last_visit: float, now: float) -> bool:
+    return now < last_visit + _LAPSE_SECONDS
+
+
+def want_worker(store: Store, pool: str) -> None:
+    """Has a pool that scales keep a worker for a while, though no job needs one."""
+    until = store.now() + _LAPSE_SECONDS
+    with store.write() as connection:
+        connection.execute(update(pools).where(pools.c.name == pool).values(wanted_until=until))
+
+
+def wanted_pools(connection: Connection, now: float) -> set[str]:
+    return set(connection.scalars(select(pools.c.name).where(pools.c.wanted_until > now)))
 
 
 def release(connection: Connection, names: Collection[str]) -> None:

@@ -32,6 +32,8 @@ class Facts:
 
     status: Status
     busy: bool = False
+    # Whether someone is using it through `ssh` or `cp`. That keeps it from being given back, but not from changing.
+    visited: bool = False
     idle_for: float = 0
     # Of a lost worker: whether the same machines can start again.
     restartable: bool = False
@@ -126,7 +128,7 @@ def step(intent: Intent, facts: Mapping[str, Facts], demand: Mapping[str, int], 
     workers = {
         name: worker
         for name, worker in intent.workers.items()
-        if facts[name].busy or not (worker.leaving or facts[name].release)
+        if facts[name].busy or not (worker.leaving or (facts[name].release and not facts[name].visited))
     }
     for name, pool in intent.pools.items():
         wanted = max(pool.scale.min, min(demand.get(name, 0), pool.scale.max))
@@ -146,7 +148,8 @@ def _surplus(pool: Pool, staying: list[str], wanted: int, facts: Mapping[str, Fa
     def useless(name: str) -> bool:
         return facts[name].status in (Status.LOST, Status.FAILED)
 
-    idle = [n for n in staying if not facts[n].busy and (useless(n) or facts[n].idle_for >= pool.scale.idle)]
+    unused = (name for name in staying if not (facts[name].busy or facts[name].visited))
+    idle = [name for name in unused if useless(name) or facts[name].idle_for >= pool.scale.idle]
     idle.sort(key=lambda name: (not useless(name), facts[name].status is Status.READY, -number(name)))
     return [] if pool.stopped else idle[: max(0, len(staying) - wanted)]
 

@@ -91,7 +91,7 @@ def test_files_go_to_a_volume_and_come_back_from_the_worker(project):
         ("ssh dev-0 -N", "Give it -L"),
         ("cp a b", "Both paths are on this machine"),
         ("cp a date:", 'Did you mean "data"?'),
-        ("cp a idle:", 'No running worker mounts "idle"'),
+        ("cp idle:absent a", "No such file"),
     ],
 )
 def test_bad_input(project, words, message):

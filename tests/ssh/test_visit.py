@@ -97,13 +97,13 @@ def test_a_forwarded_port_carries_both_ways_and_reports_a_closed_one(door):
         warnings = []
         server = await asyncio.start_server(shout, "127.0.0.1", 0)
         remote = server.sockets[0].getsockname()[1]
-        async with forwarding(door.link, Forward(0, remote), warnings.append) as port:
+        async with forwarding(door, Forward(0, remote), warnings.append) as port:
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             writer.write(b"hello")
             writer.write_eof()
             assert await reader.read() == b"HELLO"
             with pytest.raises(PoolformError, match=f"Port {port} of this machine is taken"):
-                async with forwarding(door.link, Forward(port, remote), warnings.append):
+                async with forwarding(door, Forward(port, remote), warnings.append):
                     pass
             server.close()
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
