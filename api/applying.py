@@ -75,12 +75,15 @@ def _as_saved(context: Context, plan_file: "str | os.PathLike[str]") -> planning
 
 
 def _carry_out(context: Context, planned: planning.Planned, wait: bool, drain_seconds: float | None) -> None:
+    from ..model.variables import unmasked_notice
     from ..stacks.state import receipts
     from . import following, writing
 
     wish = planned.wish
     assert wish
     writing.keep_files(context, wish)
+    if notice := unmasked_notice(wish.secrets.values()):
+        context.say(notice)
     workers = planned.state.intent.workers
     # A worker that drift has left in need of new machines gets them as a new incarnation, and only when idle.
     drifted = {drift.name for drift in planned.plan.drift if drift.kind == "worker"} & workers.keys()

@@ -39,6 +39,8 @@ class Context:
         self.say = say
         # Seconds to wait for the lock of another user's command.
         self.lock_timeout = 0.0
+        self._is_scheduler_current = False
+        self._told: set[str] = set()
 
     @functools.cached_property
     def project(self) -> Project:
@@ -61,7 +63,26 @@ class Context:
 
     @functools.cached_property
     def user(self) -> str:
-        return username()
+        if not (name := username()).isprintable():
+            raise PoolformError(f"{name!a} cannot be the name on jobs. Set POOLFORM_USER to printable UTF-8 text.")
+        return name
+
+    def renew_scheduler(self) -> bool:
+        """Replaces a scheduler that runs an older poolform. Returns False while one is left that we cannot replace."""
+        if self._is_scheduler_current:
+            return True
+        from ..jobs import service
+
+        renewal = service.renew(self.project)
+        if renewal.replaced:
+            self.say("The scheduler ran an older poolform, and was replaced. Jobs go on.")
+        for member in renewal.left:
+            if member.label() not in self._told:
+                self._told.add(member.label())
+                cure = '"poolform apply" replaces it' if member.release else "Upgrade it there, and start it again"
+                self.say(f"Note: the scheduler on {member.host} runs an older poolform, and so do new jobs. {cure}.")
+        self._is_scheduler_current = not renewal.left
+        return self._is_scheduler_current
 
     def writer(self, purpose: str) -> "Writer":
         from ..stacks.locks import Writer

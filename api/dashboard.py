@@ -87,6 +87,7 @@ def job(context: Context, id: int) -> JobDetail:
     with store.read() as connection:
         (row,) = queue.find(connection, queue.Selection([id]), *(c for c in schema.jobs.c if c.name != "id"))
         (described,) = listing.describe(connection, [row], scheduler_runs, now)
+        row = queue.whole(connection, row)
     _, attempts, events = listing.history(store, id)
     return JobDetail(described, row.tasks[row.task]["run"], attempts, events)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ..infras.base import Link, Up
 from ..infras.remote.shell import assignments, checked
-from ..jobs import election
+from ..jobs import election, versions
 from ..jobs.election import Member
 from ..model.errors import PoolformError
 from ..model.project import Project, cache, home
@@ -25,6 +25,8 @@ from . import release
 from .context import Context
 
 _PATIENCE = 180
+# A scheduler is known by its worker's name, in a label of which Postgres keeps 63 bytes.
+_LONGEST_POOL_NAME = 32
 _CREDENTIALS = ("PULUMI_CONFIG_PASSPHRASE", "PULUMI_ACCESS_TOKEN", "PGPASSWORD", "AWS_", "RUNPOD_", "NEBIUS_")
 
 
@@ -42,6 +44,10 @@ def check(spec: Spec) -> None:
         return
     if not (spec.store and spec.backend):
         raise PoolformError('A scheduler on a worker must reach the jobs and the state. Set "store" and "backend".')
+    if len(spec.scheduler.pool) > _LONGEST_POOL_NAME:
+        raise PoolformError(
+            f'Pool "{spec.scheduler.pool}" keeps the scheduler. Shorten its name to {_LONGEST_POOL_NAME} characters.'
+        )
     pool = spec.pools[spec.scheduler.pool]
     if pool.stopped or not 0 < pool.workers.min == pool.workers.max:
         raise PoolformError(
@@ -59,11 +65,12 @@ def decide(pool: str | None, final: Intent, plan: Plan, running: list[Member], d
     changing = {change.name for change in plan.changes if change.kind == "worker"}
     evict = any(member.host in changing or member.host not in wanted for member in running)
     releases = {member.host: member.release for member in running}
+    newer = {member.host for member in running if versions.is_newer(member.version)}
     reasons: dict[str, str] = {}
     for worker in wanted:
         if worker not in releases:
             reasons[worker] = f"it is not running on {worker}"
-        elif releases[worker] != digest:
+        elif releases[worker] != digest and worker not in newer:
             reasons[worker] = f"{worker} runs another version of poolform"
         elif evict:
             reasons[worker] = f"it starts again on {worker}, since its workers change"

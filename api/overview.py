@@ -111,6 +111,7 @@ def status(context: Context, only: str | None) -> list[PoolStatus]:
     if not planning.is_own_store(context, state):
         context.say("This stack's jobs are in another job store, so only its machines are shown.")
     elif store := context.existing_store:
+        context.renew_scheduler()
         with store.read() as connection:
             pool_rows, worker_rows = roster.rows(connection, schema.pools), roster.rows(connection, schema.workers)
             live = roster.live_attempts(connection)

@@ -15,7 +15,7 @@ from ..stacks.backend import Backend, Superseded
 from .context import Context
 
 if TYPE_CHECKING:
-    from ..model.spec import Spec
+    from ..model.spec import PoolSpec, Spec
     from ..stacks.intent import Desire
     from ..stacks.plan import Plan, Preview, Usage
     from ..stacks.proposal import Wish
@@ -156,7 +156,7 @@ def make_wish(context: Context, spec: "Spec", state: "State", only: str | None, 
             known = intent.pools.get(pool) or intent.pools.get(spec.pools[pool].renamed_from or "")
             applied = intent.revisions[known.revision].files if known else {}
             files[pool] = snapshot_pool(context.project, paths, applied, keep=False)
-    secrets = {pool: _secrets(pool, spec.pools[pool].secrets, state) for pool in pools}
+    secrets = {pool: _secrets(pool, spec.pools[pool], state) for pool in pools}
     incarnations = {name: intent.workers[name].incarnation for name in replace}
     return Wish(spec, files, secrets, replace=incarnations, only=only)
 
@@ -165,13 +165,18 @@ def informed(wish: "Wish", usage: "Usage | None") -> "Wish":
     return dataclasses.replace(wish, busy=usage.running.keys(), broken=usage.unready.keys()) if usage else wish
 
 
-def _secrets(pool: str, names: Collection[str], state: "State") -> dict[str, str]:
+def _secrets(pool: str, spec: "PoolSpec", state: "State") -> dict[str, str]:
     """A secret that is not exported keeps the value it has, so that only whoever changes it needs to know it."""
-    intent = state.intent
-    stored = intent.revisions[intent.pools[pool].revision].secrets if pool in intent.pools else {}
+    from ..model.variables import UNSENDABLE, unsendable
+
+    intent, names = state.intent, spec.secrets
+    current = intent.pools.get(pool) or intent.pools.get(spec.renamed_from or "")
+    stored = intent.revisions[current.revision].secrets if current else {}
     known = {name: state.desire.secrets[digest] for name, digest in stored.items()} | dict(os.environ)
     if missing := [name for name in names if name not in known]:
         raise PoolformError(f'Pool "{pool}" lists the secret {missing[0]}, which is not set. Export it first.')
+    if bad := [name for name in names if any(unsendable(known[name]))]:
+        raise PoolformError(f'The secret {bad[0]} of pool "{pool}" {UNSENDABLE}. Encode it, as with base64.')
     return {name: known[name] for name in names}
 
 

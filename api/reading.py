@@ -4,12 +4,12 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from typing import TypeVar
 
-from ..jobs import listing, logs, roster, schema, service
+from ..jobs import listing, logs, queue, roster, schema, service
 from ..jobs.lifecycle import UNFINISHED
 from ..jobs.listing import Attempt, Event, Job
 from ..jobs.queue import Selection
@@ -33,7 +33,19 @@ class History:
 def store_with_jobs(context: Context) -> Store:
     if not (store := context.existing_store):
         raise PoolformError(f'{context.project} has no jobs, and no pools. Run "poolform apply" first.')
+    context.renew_scheduler()
     return store
+
+
+def named(context: Context, store: Store, selection: Selection) -> list[int]:
+    """The jobs that a name stands for. Raises if there is none."""
+    if found := listing.standing_for(store, selection):
+        return found
+    if selection.user and listing.statuses(store, replace(selection, user=None)):
+        raise PoolformError(f'You have no job named "{selection.name}", but others have. Add --all-users for theirs.')
+    raise PoolformError(
+        f'There is no job named "{selection.name}". "poolform jobs --all" lists the jobs of {context.project}.'
+    )
 
 
 def jobs(context: Context, ids: list[int], name: str | None, pool: str | None, everything: bool) -> list[Job]:
@@ -78,19 +90,35 @@ def _pauses(context: Context) -> Iterator[None]:
         time.sleep(min(0.5 if context.project.store else 0.2, (time.monotonic() - began) / 100))
 
 
-def wait(context: Context, ids: list[int], name: str | None, timeout: str | float | None) -> list[Job]:
+def wait(
+    context: Context, ids: list[int] | None, name: str | None, timeout: str | float | None, all_users: bool
+) -> list[Job]:
     limit, began = seconds("--timeout", timeout), time.monotonic()
+    if ids == []:
+        return []
     store = store_with_jobs(context)
-    awaited = list(listing.statuses(store, Selection(ids, name))) if ids or name else roster.unfinished_jobs(store)
-    if name and not awaited:
-        raise PoolformError(f'There is no job named "{name}". "poolform jobs --all" lists the jobs of this stack.')
+    if name is not None:
+        awaited = judged = named(
+            context, store, Selection(ids or (), name, None, None if ids or all_users else context.user)
+        )
+    elif ids:
+        awaited = judged = list(listing.statuses(store, Selection(ids)))
+    else:
+        outstanding = listing.outstanding(store, context.user, all_users)
+        awaited, judged = list(outstanding), [id for id, wanted in outstanding.items() if wanted]
     left, deadline = awaited, math.inf if limit is None else began + limit
     for _ in _pauses(context):
         if not (left := _outlasting(context, partial(_from_first_unfinished, store, left), deadline)):
             break
         if time.monotonic() > deadline:
             raise PoolformError(f"Timed out. Job {left[0]} has not ended, and goes on.")
-    return _outlasting(context, partial(listing.list_jobs, store, Selection(awaited), True)) if awaited else []
+    if not judged:
+        return []
+    ended = _outlasting(context, partial(listing.list_jobs, store, Selection(judged), True))
+    # A full disk must not hide a result. It is then reported once more.
+    with contextlib.suppress(StoreError), store.write() as connection:
+        queue.mark_reported(connection, judged, context.user)
+    return ended
 
 
 def _from_first_unfinished(store: Store, ids: list[int]) -> list[int]:

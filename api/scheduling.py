@@ -11,6 +11,8 @@ from .context import Context
 
 
 def status(context: Context) -> dict[str, Any]:
+    if context.existing_store:
+        context.renew_scheduler()
     if context.project.store:
         return _shared_status(context)
     pid = service.pid(context.project)

@@ -39,6 +39,7 @@ def spend(context: Context, since: Moment, until: Moment | None, by: str) -> "Sp
         raise PoolformError("The period is empty. --since must be in the past, and before --until.")
     if not store:
         raise PoolformError(f"There is no job store of {context.project} here, so no spend is on record. Apply first.")
+    context.renew_scheduler()
     with store.read() as connection:
         return report(connection, start, end, by)
 

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..model.errors import PoolformError
 from .context import Context, seconds
@@ -20,10 +21,37 @@ if TYPE_CHECKING:
 # As in a spec: "90s", "1h30m", or a number of seconds.
 Time = str | float | None
 Ids = int | Iterable[int]
+# A shell line or an argument list; or what a job file has, as a mapping or as several for a pipeline.
+Work = str | Sequence[str | os.PathLike[str] | float] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
-def _ids(ids: Ids) -> list[int]:
-    return [ids] if isinstance(ids, int) else list(ids)
+def _ids(ids: object) -> list[int]:
+    found: list[Any] = list(ids) if isinstance(ids, Iterable) and not isinstance(ids, str | bytes) else [ids]
+    if bad := [id for id in found if isinstance(id, bool) or not isinstance(id, Integral)]:
+        raise PoolformError(f"A job's id is a whole number, not a {type(bad[0]).__name__}.")
+    return list(map(int, found))
+
+
+def _ids_if_given(ids: Ids | None) -> list[int] | None:
+    """None leaves the choice to the other arguments. An empty list is no job at all."""
+    return None if ids is None else _ids(ids)
+
+
+def _names(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _script_or_tasks(work: object) -> tuple[str | None, list[Mapping[str, Any]] | None]:
+    import shlex
+
+    if isinstance(work, str | None):
+        return work, None
+    parts: list[Any] = list(work) if isinstance(work, Sequence) and not isinstance(work, bytes) else [work]
+    if parts and all(isinstance(part, Mapping) for part in parts):
+        return None, parts
+    if bad := [part for part in parts if not isinstance(part, str | os.PathLike | int | float)]:
+        raise PoolformError(f"A job is a shell line, a list of arguments or a mapping, not {type(bad[0]).__name__}.")
+    return shlex.join(map(str, parts)), None
 
 
 class Stack:
@@ -64,10 +92,12 @@ class Stack:
         if destroy:
             from . import destroying
 
-            return destroying.plan_destroy(self._context, pool or next(iter(replace), None), delete_volumes=False).plan
+            return destroying.plan_destroy(
+                self._context, pool or next(iter(_names(replace)), None), delete_volumes=False
+            ).plan
         from . import planning
 
-        planned = planning.plan(self._context, pool, refresh, list(replace))
+        planned = planning.plan(self._context, pool, refresh, _names(replace))
         if out:
             planning.save(self._context, planned, out)
         return planned.plan
@@ -87,7 +117,7 @@ class Stack:
         from . import applying
 
         return applying.apply(
-            self._context, pool, wait, drain_timeout, list(replace), delete_volumes, approve, plan_file
+            self._context, pool, wait, drain_timeout, _names(replace), delete_volumes, approve, plan_file
         )
 
     def destroy(
@@ -145,7 +175,7 @@ class Stack:
 
     def submit(
         self,
-        command: str | Sequence[str] | None = None,
+        command: Work | None = None,
         *,
         file: str | os.PathLike[str] | None = None,
         pool: str | None = None,
@@ -165,30 +195,34 @@ class Stack:
         max_restarts: int | None = None,
         dry_run: bool = False,
     ) -> list[int]:
-        """Queues a shell line, an argument list or a job file. Returns the ids once they are safe on disk."""
-        import shlex
-
+        """Queues a shell line, an argument list, a job file or its mapping. Returns the ids once they are on disk."""
         from ..model.job_file import Overrides
         from . import submitting
 
+        script, tasks = _script_or_tasks(command)
+        if tasks and file:
+            raise PoolformError("A job comes from a mapping or from a file. Give one of them.")
         overrides = Overrides(
             *(name, pool, infra, priority, cpus, memory, gpus, num_nodes),
             workdir=None if workdir is None else os.fspath(workdir),
             timeout=timeout,
             max_restarts=max_restarts,
-            run=command if isinstance(command, str | None) else shlex.join(command),
+            run=script,
             envs=envs or {},
             secrets=secrets or {},
         )
-        return submitting.submit(self._context, Path(file) if file else None, overrides, num_jobs, _ids(after), dry_run)
+        return submitting.submit(
+            self._context, Path(file) if file else tasks, overrides, num_jobs, _ids(after), dry_run
+        )
 
     def jobs(
-        self, ids: Ids = (), *, name: str | None = None, pool: str | None = None, all: bool = False
+        self, ids: Ids | None = None, *, name: str | None = None, pool: str | None = None, all: bool = False
     ) -> "list[Job]":
         """The jobs named; else those that are unfinished and the last 50 that ended, or `all`."""
         from . import reading
 
-        return reading.jobs(self._context, _ids(ids), name, pool, all)
+        chosen = _ids_if_given(ids)
+        return [] if chosen == [] else reading.jobs(self._context, chosen or [], name, pool, all)
 
     def history(self, id: int) -> "History":
         """Every attempt and event of a job."""
@@ -204,15 +238,20 @@ class Stack:
             return reading.job_log(self._context, source, follow, tail)
         return reading.setup_log(self._context, source, follow, tail)
 
-    def wait(self, ids: Ids = (), *, name: str | None = None, timeout: Time = None) -> "list[Job]":
-        """Returns the jobs once all have ended. With no ids or name, it waits for all that are unfinished."""
+    def wait(
+        self, ids: Ids | None = None, *, name: str | None = None, timeout: Time = None, all_users: bool = False
+    ) -> "list[Job]":
+        """Returns the jobs once all have ended. A name means your own jobs, unless `all_users`.
+
+        With neither: your unfinished jobs, and those of the last day that you have neither waited for nor cancelled.
+        """
         from . import reading
 
-        return reading.wait(self._context, _ids(ids), name, timeout)
+        return reading.wait(self._context, _ids_if_given(ids), name, timeout, all_users)
 
     def cancel(
         self,
-        ids: Ids = (),
+        ids: Ids | None = None,
         *,
         name: str | None = None,
         pool: str | None = None,
@@ -220,18 +259,29 @@ class Stack:
         all_users: bool = False,
         approve: Callable[[list[int]], bool] | None = None,
     ) -> list[int]:
-        """Returns the jobs that were still unfinished. Without ids it takes only your own, unless `all_users`."""
+        """Returns the jobs that were still unfinished. It takes only your own, unless `all_users`."""
         from . import steering
 
-        return steering.cancel(self._context, _ids(ids), name, pool, all, all_users, approve)
+        return steering.cancel(self._context, _ids_if_given(ids), name, pool, all, all_users, approve)
 
-    def set_priority(self, id: int, priority: int) -> None:
+    def set_priority(self, id: int, priority: int, *, all_users: bool = False) -> None:
         from . import steering
 
-        steering.set_priority(self._context, id, priority)
+        steering.set_priority(self._context, id, priority, all_users)
 
-    def retry(self, ids: Ids = (), *, name: str | None = None, failed: bool = False) -> dict[int, int]:
-        """Submits ended jobs again, with the same ranks. Returns the new ids by the old."""
+    def retry(
+        self,
+        ids: Ids | None = None,
+        *,
+        name: str | None = None,
+        failed: bool = False,
+        all_users: bool = False,
+        secrets: Mapping[str, str] | None = None,
+    ) -> dict[int, int]:
+        """Submits ended jobs again, with the same ranks. Returns the new ids by the old.
+
+        `secrets` replace the values of the jobs' own. Another user's job needs `all_users`, and all of its secrets.
+        """
         from . import steering
 
-        return steering.retry(self._context, _ids(ids), name, failed)
+        return steering.retry(self._context, _ids_if_given(ids), name, failed, all_users, secrets or {})

@@ -7,17 +7,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..jobs import queue, roster, schema, service
-from ..jobs.placement import WHOLE, Need, Want
+from ..jobs.placement import WHOLE, Need, Want, is_within
 from ..jobs.store import stack_row
 from ..jobs.tasks import StoredTask, describe_need, encode_need, is_own_pool, why_never
 from ..model.buckets import Bucket
 from ..model.errors import PoolformError, suggest
 from ..model.job import Repository, Task
-from ..model.job_file import Overrides, load_job
+from ..model.job_file import Overrides, Source, load_job
 from ..model.mounts import check_nesting, settle_buckets
 from ..model.project import default_pool
 from ..model.resources import Alternative
 from ..model.task_file import Step
+from ..model.variables import unmasked_notice
 from . import scheduling
 from .context import Context
 
@@ -30,7 +31,7 @@ _TAKEN_BY_A_JOB = {"accelerators", "cpus", "memory", "infra"}
 
 
 def submit(
-    context: Context, file: Path | None, overrides: Overrides, count: int, after: list[int], dry_run: bool
+    context: Context, file: Source, overrides: Overrides, count: int, after: list[int], dry_run: bool
 ) -> list[int]:
     if not 1 <= count <= queue.MAX_JOBS_AT_ONCE:
         raise PoolformError(f"--num-jobs must be from 1 to {queue.MAX_JOBS_AT_ONCE:,}, but is {count}.")
@@ -46,6 +47,8 @@ def submit(
             pools, key = roster.rows(connection, schema.pools), stack_row(connection).public_key
     placed = [_placed(context, step, pools, dry_run) for step in job.steps]
     stored = [task for task, _ in placed]
+    if notice := unmasked_notice(task.secrets for task in job.tasks):
+        context.say(notice)
     if dry_run:
         return []
     if own_workers := [worker for _, worker in placed if worker]:
@@ -60,7 +63,7 @@ def submit(
             assert key
             entry["secrets"] = seal(key, {name: value or "" for name, value in task.secrets.items()})
     priority = max(task.resources.priority for task in job.tasks)
-    ids = queue.submit(context.store, job.name, context.user, stored, priority, count, after)
+    ids = queue.submit(context.store, job.name, context.user, stored, priority, count, after, context.renew_scheduler())
     service.wake(context.project)
     places = [
         task["own_pool"]["infra"] if task["own_pool"] else pools[task["pool"]]["template"]["infra"] for task in stored
@@ -152,6 +155,11 @@ def _buckets(context: Context, step: Step, template: Mapping[str, Any], infras: 
     buckets = settle_buckets(document, storages, ("file_mounts",), variables, infras)
     pooled = {path: Bucket.model_validate(bucket) for path, bucket in template.get("buckets", {}).items()}
     check_nesting(document, pooled | buckets, task.file_mounts, ("file_mounts",))
+    for target in (*task.file_mounts, *buckets):
+        for path, name in template.get("volumes", {}).items():
+            if target.startswith("/") and is_within(target, path):
+                clash = f'this lies on the volume "{name}" at {path}, and would overwrite its data.'
+                document.report(("file_mounts", target), f"{clash} Choose a path outside it, or under ~.")
     document.raise_problems()
     return buckets
 

@@ -67,6 +67,8 @@ async def write(
     project, writer, seen = context.project, context.writer(purpose), state.intent.applied
     errors: dict[str, CloudError] = {}
     held: set[str] = set()
+    if context.existing_store:
+        context.renew_scheduler()
     while True:
         if state.intent.applied != seen:
             raise Overtaken(

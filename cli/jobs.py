@@ -33,6 +33,9 @@ InPool = Annotated[
     str | None,
     typer.Option("--pool", "-p", metavar="POOL", autocompletion=completion.pools, help="The jobs of this pool."),
 ]
+AllUsers = Annotated[bool, typer.Option("--all-users", help="Other people's jobs too.")]
+Secrets = Annotated[list[str] | None, typer.Option(metavar="NAME", help="An exported variable, kept encrypted.")]
+SecretFiles = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="An env file of secrets.")]
 
 
 class JobEnded(Exception):
@@ -52,6 +55,13 @@ def _print_log(stack: "Stack", source: int | str, follow: bool, tail: int | None
     for piece in stack.logs(source, follow=follow, tail=tail):
         sys.stdout.buffer.write(piece)
         sys.stdout.buffer.flush()
+
+
+def _variables(flag: str, assignments: list[str] | None, files: list[Path] | None) -> dict[str, str]:
+    from ..model.job_file import read_assignments, read_env_file
+
+    from_files = {key: value for path in files or () for key, value in read_env_file(path).items()}
+    return from_files | read_assignments(flag, assignments or [])
 
 
 def _split(words: list[str]) -> tuple[Path | None, str | list[str] | None]:
@@ -89,10 +99,8 @@ def run(
     workdir: Annotated[str | None, typer.Option(metavar="FOLDER", help="A folder to upload and run in.")] = None,
     env: Annotated[list[str] | None, typer.Option(metavar="NAME[=VALUE]", help="A variable.")] = None,
     env_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="A file of NAME=VALUE lines.")] = None,
-    secret: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="An exported variable, kept encrypted.")
-    ] = None,
-    secret_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="An env file of secrets.")] = None,
+    secret: Secrets = None,
+    secret_file: SecretFiles = None,
     num_jobs: Annotated[int, typer.Option(metavar="N", help="Submit this many, each with its own rank.")] = 1,
     after: Annotated[
         list[int] | None,
@@ -110,13 +118,9 @@ def run(
     """Submit a job, follow its log, and exit with its code."""
     from ..api import Stack
     from ..api.standalone import spec_to_run_in
-    from ..model.job_file import read_assignments, read_env_file
 
     job_file, command = _split(words or [])
-    envs = {key: value for path in env_file or () for key, value in read_env_file(path).items()}
-    envs |= read_assignments("--env", env or [])
-    secrets = {key: value for path in secret_file or () for key, value in read_env_file(path).items()}
-    secrets |= read_assignments("--secret", secret or [])
+    envs, secrets = _variables("--env", env, env_file), _variables("--secret", secret, secret_file)
     with spec_to_run_in(file, job_file, infra, pool, dry_run) as spec:
         target = Stack(spec, stack, progress=print if dry_run else say)
         ids = target.submit(
@@ -175,7 +179,7 @@ def _follow(stack: "Stack", id: int) -> int:
     say(f"Job {id} submitted.")
     with _explaining_waits(stack, id):
         _print_log(stack, id, follow=True)
-    (job,) = stack.jobs(id)
+    (job,) = stack.wait(id)
     say(jobs_text.outcome(job))
     return 0 if job.status == "SUCCEEDED" else job.exit_code or 1
 
@@ -192,7 +196,7 @@ def jobs(
 ) -> None:
     """Show the queue, or every attempt and event of the jobs named."""
     target = open_stack(file, stack)
-    found = target.jobs(ids or (), name=name, pool=pool, all=everything)
+    found = target.jobs(ids or None, name=name, pool=pool, all=everything)
     if as_json:
         print_json([vars(job) | {"history": target.history(job.id)} for job in found] if ids else found)
     elif not found:
@@ -225,11 +229,12 @@ def wait(
     ids: UnfinishedIds = None,
     name: Named = None,
     timeout: Annotated[str | None, typer.Option(metavar="TIME", help="Give up after this long.")] = None,
+    all_users: AllUsers = False,
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Wait for jobs, by default all that are unfinished. Exit 1 unless all succeeded."""
-    ended = open_stack(file, stack).wait(ids or (), name=name, timeout=timeout)
+    """Wait for jobs, by default yours that no wait has reported. Exit 1 unless all succeeded."""
+    ended = open_stack(file, stack).wait(ids or None, name=name, timeout=timeout, all_users=all_users)
     for job in ended:
         print(common.printable(jobs_text.outcome(job)))
     raise typer.Exit(any(job.status != "SUCCEEDED" for job in ended) + 0)
@@ -241,18 +246,18 @@ def cancel(
     name: Named = None,
     pool: InPool = None,
     everything: Annotated[bool, typer.Option("--all", "-a", help="All of your unfinished jobs.")] = False,
-    all_users: Annotated[bool, typer.Option("--all-users", help="Other people's too.")] = False,
+    all_users: AllUsers = False,
     yes: Yes = False,
     file: File = None,
     stack: StackName = None,
 ) -> None:
-    """Cancel jobs. Without ids it takes only your own."""
+    """Cancel jobs. Other people's need --all-users."""
 
     def approve(chosen: list[int]) -> bool:
         return yes or bool(ids) or not sys.stdin.isatty() or common.ask(f"Cancel {len(chosen)} job(s)?")
 
     target = open_stack(file, stack)
-    cancelled = target.cancel(ids or (), name=name, pool=pool, all=everything, all_users=all_users, approve=approve)
+    cancelled = target.cancel(ids or None, name=name, pool=pool, all=everything, all_users=all_users, approve=approve)
     print(f"Cancelled job {', '.join(map(str, cancelled))}." if cancelled else "No such job is unfinished.")
 
 
@@ -260,24 +265,29 @@ def cancel(
 def priority(
     id: Annotated[int, typer.Argument(metavar="ID", autocompletion=completion.unfinished_jobs, help="The job.")],
     priority: Annotated[int, typer.Argument(metavar="N", help="-1000 to 1000. Larger goes first.")],
+    all_users: AllUsers = False,
     file: File = None,
     stack: StackName = None,
 ) -> None:
     """Change a job's place in the queue."""
-    open_stack(file, stack).set_priority(id, priority)
+    open_stack(file, stack).set_priority(id, priority, all_users=all_users)
     print(f"Job {id} has priority {priority}.")
 
 
-@app.command(epilog=examples("poolform retry --name sweep --failed"))
+@app.command(epilog=examples("poolform retry --name sweep --failed", "poolform retry 12 --all-users --secret HF_TOKEN"))
 def retry(
     ids: EndedIds = None,
     name: Named = None,
     failed: Annotated[bool, typer.Option("--failed", help="Only those that failed.")] = False,
+    all_users: AllUsers = False,
+    secret: Secrets = None,
+    secret_file: SecretFiles = None,
     file: File = None,
     stack: StackName = None,
 ) -> None:
     """Submit ended jobs again, with the same ranks. Print the new ids."""
-    new = open_stack(file, stack).retry(ids or (), name=name, failed=failed)
+    secrets = _variables("--secret", secret, secret_file)
+    new = open_stack(file, stack).retry(ids or None, name=name, failed=failed, all_users=all_users, secrets=secrets)
     sys.stdout.writelines(f"{id}\n" for id in new.values())
     if not new:
         say("There is nothing to retry.")

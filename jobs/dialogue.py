@@ -12,6 +12,13 @@ from .dispatcher import Ended, Live, Running
 Verb = Literal["start", "cancel", "forget"]
 
 
+def ended(report: Report) -> Ended:
+    """For a report that has an outcome. An older runner says nothing of a crash, and has no note."""
+    assert report["outcome"]
+    how = report["outcome"], report["code"], report["detail"], report["ended_ago"]
+    return Ended(report["id"], *how, crashed=bool(report.get("crashed")), note=report.get("note") or "")
+
+
 class Dialogue:
     def __init__(self) -> None:
         # None until the runner has first said what it has.
@@ -32,7 +39,7 @@ class Dialogue:
                 if self.fit and self._was_there(attempt):
                     yield Ended(id, "lost", detail=f"{attempt.worker} has lost its record of it")
             elif report["outcome"]:
-                yield Ended(id, report["outcome"], report["code"], report["detail"], report["ended_ago"])
+                yield ended(report)
             elif report["phase"] == "running" and not attempt.running:
                 yield Running(id)
 

@@ -4,11 +4,12 @@ It does no I/O but the store's. An attempt is in the store before anyone is told
 """
 
 import bisect
+import heapq
 import math
 import secrets
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, func, insert, select, update
@@ -16,19 +17,32 @@ from sqlalchemy import Connection, bindparam, func, insert, select, update
 from ..model.errors import PoolformError
 from ..worker.layout import Outcome
 from . import placement
-from .lifecycle import FAILURES, UNFINISHED, WAITING, JobStatus, Policy, Progress, after_attempt
-from .placement import Booking, Capacity, Host, Queued, Start
-from .queue import event, record
+from .lifecycle import FAILURES, UNFINISHED, WAITING, Ending, JobStatus, Policy, Progress, after_attempt
+from .placement import Booking, Capacity, Host, Mounts, Queued, Start, Tenancy
+from .queue import event, record, whole
 from .schema import attempts, jobs, pools, stack, workers
 from .store import AnyRow, Store, stack_row
-from .tasks import StoredTask, capacity_of, decode_booking, decode_need, is_measured, own_pool_name, why_never
+from .tasks import (
+    StoredTask,
+    capacity_of,
+    decode_booking,
+    decode_need,
+    is_measured,
+    mounts_of,
+    need_of_row,
+    own_pool_name,
+    why_never,
+)
 
 # Jobs started in one transaction, so that a burst does not hold the store for long.
 _MOST_STARTS = 500
 # A machine that is going down loses its jobs before it stops answering, and must not be given them again.
 _QUARANTINE_SECONDS = 10
 
-_QUEUE_COLUMNS = (jobs.c.id, jobs.c.status, jobs.c.pool, jobs.c.priority, jobs.c.need, jobs.c.after, jobs.c.task)
+_QUEUE_COLUMNS = (
+    *(jobs.c.id, jobs.c.status, jobs.c.pool, jobs.c.priority, jobs.c.after, jobs.c.paused_until),
+    *(jobs.c.need, jobs.c.mounts, jobs.c.task, jobs.c.crashes),
+)
 _CHANGED = select(*_QUEUE_COLUMNS).where(jobs.c.changed.is_not(None))
 _SEEN = update(jobs).where(jobs.c.changed.is_not(None)).values(changed=None)
 _JOB = select(jobs).where(jobs.c.id == bindparam("key"))
@@ -70,6 +84,7 @@ class Live:
     started_at: float
     running: bool = False
     stop: str | None = None
+    tenancy: Tenancy = field(default_factory=Tenancy)
     # The job's row, kept from the decision until the start is sent.
     row: AnyRow | None = field(default=None, repr=False)
 
@@ -90,6 +105,9 @@ class Ended:
     code: int | None = None
     detail: str = ""
     ago: float = 0
+    # As in `lifecycle.Ending`.
+    crashed: bool = False
+    note: str = ""
 
 
 class Dispatcher:
@@ -111,6 +129,10 @@ class Dispatcher:
         self._by_worker: defaultdict[str, dict[str, Live]] = defaultdict(dict)
         self._queues: defaultdict[str, list[Queued]] = defaultdict(list)
         self._queued: dict[int, tuple[str, Queued]] = {}
+        # Jobs that are out of the queue until a time, and a heap of those times, which may have stale entries.
+        self._paused: dict[int, tuple[float, str, Queued]] = {}
+        self._resumptions: list[tuple[float, int]] = []
+        self._pool_mounts: dict[str, Mounts] = {}
         self._dependents: defaultdict[int, set[int]] = defaultdict(set)
         # By pool: each ready worker, less its bookings.
         self._hosts: defaultdict[str, dict[str, Host]] = defaultdict(dict)
@@ -137,6 +159,11 @@ class Dispatcher:
     @property
     def has_more(self) -> bool:
         return bool(self._unscheduled) or self._review_due or not self._loaded
+
+    @property
+    def next_due(self) -> float:
+        """When a tick is needed though nothing has happened."""
+        return min((self._resumptions[0][0] if self._resumptions else math.inf, *self._quarantined.values()))
 
     def open(self, worker: str, berth: Berth) -> None:
         self._berths[worker] = berth
@@ -168,6 +195,7 @@ class Dispatcher:
                     self._end(connection, attempt, item, now)
                 elif attempt:
                     self._run(connection, attempt, now)
+            self._resume(now)
             if self._review_due:
                 self._review(connection, now)
             self._schedule(connection, now)
@@ -195,7 +223,7 @@ class Dispatcher:
         if attempt := self._by_job.get(job.id):
             stop = connection.scalar(select(attempts.c.stop).where(attempts.c.id == attempt.id))
             attempt.stop = stop or ("cancel" if job.status == JobStatus.CANCELLING else None)
-            attempt.pool = job.pool
+            attempt.pool, attempt.tenancy = job.pool, need_of_row(job).tenancy
             self._touched.add(attempt.worker)
             if job.pool == own_pool:
                 self.own_pools[own_pool] = job.id
@@ -220,16 +248,32 @@ class Dispatcher:
             for other in pending:
                 self._dependents[other].add(job.id)
             return None
-        queued = Queued(-job.priority, job.id, decode_need(job.need))
-        self._review_due |= not self._hosts.get(job.pool)
-        bisect.insort(self._queues[job.pool], queued)
-        self._queued[job.id] = job.pool, queued
-        self._unscheduled.add(job.pool)
+        queued = Queued(-job.priority, job.id, need_of_row(job))
+        if (job.paused_until or 0) > now:
+            self._paused[job.id] = job.paused_until, job.pool, queued
+            heapq.heappush(self._resumptions, (job.paused_until, job.id))
+        else:
+            self._enqueue(job.pool, queued)
         if job.pool == own_pool_name(job.id, job.task):
             self.own_pools[job.pool] = job.id
         return None
 
+    def _enqueue(self, pool: str, queued: Queued) -> None:
+        self._review_due |= not self._hosts.get(pool)
+        bisect.insort(self._queues[pool], queued)
+        self._queued[queued.job] = pool, queued
+        self._unscheduled.add(pool)
+
+    def _resume(self, now: float) -> None:
+        while self._resumptions and self._resumptions[0][0] <= now:
+            _, job = heapq.heappop(self._resumptions)
+            if job in self._paused and self._paused[job][0] <= now:
+                self._enqueue(*self._paused.pop(job)[1:])
+                # Its pool may have changed meanwhile.
+                self._review_due = True
+
     def _dequeue(self, job: int) -> None:
+        self._paused.pop(job, None)
         if found := self._queued.pop(job, None):
             pool, queued = found
             del self._queues[pool][bisect.bisect_left(self._queues[pool], queued)]
@@ -274,11 +318,15 @@ class Dispatcher:
         task = tasks[job.task]
         policy = Policy(len(tasks), task["max_restarts"], task["recover_on"], decode_need(job.need).seconds)
         before = Progress(JobStatus(job.status), job.task, job.recoveries, job.restarts, None, job.reason)
-        after = after_attempt(before, policy, end.outcome, end.code, end.detail)
+        before = replace(before, crashes=job.crashes or 0, short_attempts=job.short_attempts or 0)
+        # An attempt that was told to stop may be killed in any way.
+        crashed, seconds = end.crashed and not attempt.stop, ended_at - attempt.started_at
+        after = after_attempt(before, policy, Ending(end.outcome, end.code, end.detail, seconds, crashed, end.note))
         ended = {"ended_at": ended_at, "outcome": end.outcome, "exit_code": end.code}
         connection.execute(_SET_ATTEMPT, {"key": attempt.id} | ended)
         values = vars(after) | {"pool": tasks[after.task]["pool"], "need": tasks[after.task]["need"]}
-        values["run_seconds"] = job.run_seconds + ended_at - attempt.started_at
+        values["run_seconds"] = job.run_seconds + seconds
+        values["paused_until"] = ended_at + after.pause if values.pop("pause") else None
         values["ended_at"] = None if after.status in WAITING else ended_at
         connection.execute(_SET_JOB, {"key": job.id} | values)
         self._events.append(event(job, after.task, after.status, after.reason, ended_at))
@@ -306,7 +354,7 @@ class Dispatcher:
         if berth := self._berths.get(worker):
             host = Host.empty(worker, berth.capacity)
             for attempt in self.on(worker).values():
-                host = host.less(attempt.booking) if attempt.incarnation == berth.incarnation else host
+                host = host.less(attempt.booking, attempt.tenancy) if attempt.incarnation == berth.incarnation else host
             self._hosts[berth.pool][worker] = host
             self._unscheduled.add(berth.pool)
 
@@ -314,6 +362,7 @@ class Dispatcher:
         """Ends the waiting jobs that their pool can never run."""
         self._review_due = False
         rows = {row.name: row for row in connection.execute(select(pools))}
+        self._pool_mounts = {name: mounts_of(row.mounts) for name, row in rows.items()}
         for name, queue in list(self._queues.items()):
             pool, own = rows.get(name), name in self.own_pools
             reasons: dict[placement.Need, str | None] = {}
@@ -330,10 +379,13 @@ class Dispatcher:
 
     def _open_hosts(self, pool: str, closed: set[str], now: float) -> list[Host]:
         hosts: list[Host] = []
+        mounts = self._pool_mounts.get(pool, Mounts())
         for name in sorted(self._hosts[pool].keys() - closed, key=lambda name: (len(name), name)):
             host, left = self._hosts[pool][name], self._berths[name].closes_at - now
             if left > 0 and (name, self._berths[name].incarnation) not in self._quarantined:
-                hosts.append(host if left == math.inf else Host(name, host.capacity, host.rooms, left))
+                hosts.append(
+                    host if left == math.inf and not mounts else Host(name, host.capacity, host.rooms, left, mounts)
+                )
         return hosts
 
     def _schedule(self, connection: Connection, now: float) -> None:
@@ -353,8 +405,8 @@ class Dispatcher:
 
     def _start(self, connection: Connection, start: Start, now: float) -> None:
         berth = self._berths[start.worker]
-        job = connection.execute(_JOB, {"key": start.job}).one()
-        need = decode_need(job.need)
+        job = whole(connection, connection.execute(_JOB, {"key": start.job}).one())
+        need = need_of_row(job)
         # Every host of a TPU slice must run the program.
         is_slice = start.booking.whole_worker and (berth.capacity.accelerator or "").startswith("tpu-")
         ranks = berth.capacity.nodes if is_slice else need.nodes
@@ -370,8 +422,8 @@ class Dispatcher:
         connection.execute(_SET_JOB, {"key": job.id} | values)
         self._events.append(event(job, job.task, JobStatus.STARTING, f"on {start.worker}", now))
         self._dequeue(job.id)
-        self._add(Live(**attempt, row=job))
-        self._hosts[job.pool][start.worker] = self._hosts[job.pool][start.worker].less(start.booking)
+        self._add(Live(**attempt, tenancy=need.tenancy, row=job))
+        self._hosts[job.pool][start.worker] = self._hosts[job.pool][start.worker].less(start.booking, need.tenancy)
 
     def _next_count(self, connection: Connection, worker: str, incarnation: int) -> int:
         if (key := (worker, incarnation)) not in self._counts:
@@ -382,14 +434,26 @@ class Dispatcher:
 
     def job(self, id: int) -> AnyRow:
         with self._store.read() as connection:
-            return connection.execute(_JOB, {"key": id}).one()
+            return whole(connection, connection.execute(_JOB, {"key": id}).one())
 
     def demand(self, pool: str, shape: dict[str, Any], closed: set[str], most: int, now: float) -> int:
-        """How many workers the pool's running and waiting jobs need."""
+        """How many workers the pool's running and waiting jobs need. A job that pauses keeps one, but adds none."""
+        queue = self._queues.get(pool, [])
+        needed = self._needed(pool, queue, shape, closed, most, now)
+        if not (paused := [queued for _, where, queued in self._paused.values() if where == pool]):
+            return needed
+        with self._store.read() as connection:
+            present = set(connection.scalars(select(workers.c.name).where(workers.c.pool == pool))) - closed
+        return max(needed, min(len(present), self._needed(pool, sorted(queue + paused), shape, closed, most, now)))
+
+    def _needed(
+        self, pool: str, queue: list[Queued], shape: dict[str, Any], closed: set[str], most: int, now: float
+    ) -> int:
         busy = {attempt.worker for attempt in self._attempts.values() if attempt.pool == pool}
-        if not (queue := self._queues.get(pool)):
+        if not queue:
             return len(busy)
-        fresh = Host.empty("", capacity_of(shape), shape.get("seconds", math.inf))
+        mounts = self._pool_mounts.get(pool, Mounts())
+        fresh = Host.empty("", capacity_of(shape), shape.get("seconds", math.inf), mounts)
         if not is_measured(fresh.capacity) and any(queued.need.wants[0].cpus for queued in queue):
             # How many jobs fit is not known until a first worker has been seen.
             return max(len(busy), 1)

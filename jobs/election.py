@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 from ..model.project import Project
 from ..stacks import postgres
+from . import versions
 from .store import Store
 
 # A leader that has been silent for this long, being frozen or cut off, loses its session and with it the lead.
@@ -29,14 +30,15 @@ class Member:
     # Of a hosted scheduler, its worker and the digest of its code. Otherwise its machine, and nothing.
     host: str
     release: str = ""
+    version: str = versions.CURRENT
 
     def label(self) -> str:
-        return f"{self.pid}|{self.release}|{self.host}"
+        return f"{self.pid}|{self.release}|{self.version}|{self.host}"
 
     @classmethod
     def parse(cls, label: str) -> "Member":
-        pid, release, host = label.split("|", 2)
-        return cls(int(pid), host, release)
+        pid, release, *version, host = label.split("|", 3)
+        return cls(int(pid), host, release, "".join(version))
 
     @classmethod
     def here(cls) -> "Member":
@@ -52,6 +54,13 @@ def _session(project: Project) -> Generator[Any]:
 def members(project: Project, role: Literal["leader", "candidate"]) -> list[Member]:
     with _session(project) as connection:
         return [Member.parse(label) for label, _ in postgres.holders(connection, project, role)]
+
+
+def outdated(project: Project) -> set[Member]:
+    """The leader and the candidates that run an older poolform, in one round trip."""
+    with _session(project) as connection:
+        everyone = {Member.parse(label) for label, _ in postgres.holders(connection, project, "leader", "candidate")}
+    return {member for member in everyone if versions.is_older(member.version)}
 
 
 def foremost(project: Project) -> Member | None:

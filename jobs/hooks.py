@@ -12,6 +12,7 @@ from sqlalchemy import bindparam, select, update
 
 from ..model.project import Project, private_folder
 from . import logs
+from .queue import whole
 from .requests import job_variables
 from .schema import events, jobs
 from .store import Store, StoreError
@@ -73,7 +74,7 @@ class Hooks:
             if not connection.execute(due.values(hook_due=None)).rowcount:
                 # Another scheduler ran it while this one was frozen.
                 return
-            job = connection.execute(select(jobs).where(jobs.c.id == event.job)).one()
+            job = whole(connection, connection.execute(select(jobs).where(jobs.c.id == event.job)).one())
         task = job.tasks[event.task]
         if not task["on_event"]:
             return

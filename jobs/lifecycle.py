@@ -26,6 +26,12 @@ ON_A_WORKER = (JobStatus.STARTING, JobStatus.RUNNING, JobStatus.CANCELLING)
 UNFINISHED = WAITING + ON_A_WORKER
 FAILURES = (JobStatus.FAILED, JobStatus.FAILED_SETUP, JobStatus.FAILED_NO_RESOURCE)
 
+# An attempt that fails sooner than this is followed by a pause.
+SHORT_SECONDS = 60
+LONGEST_PAUSE = 300
+# A crash may be a neighbour's doing. After this many a job runs alone, so that the next is known to be its own.
+CRASHES_IN_COMPANY = 2
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -36,6 +42,11 @@ class Progress:
     restarts: int = 0
     exit_code: int | None = None
     reason: str | None = None
+    # Of this task: the losses that a job may have caused, and the attempts in a row that failed soon.
+    crashes: int = 0
+    short_attempts: int = 0
+    # Seconds until it may run again.
+    pause: float = 0
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,34 @@ class Policy:
     timeout: float = 0
 
 
-def after_attempt(job: Progress, policy: Policy, outcome: Outcome, code: int | None, detail: str) -> Progress:
+@dataclass(frozen=True)
+class Ending:
+    outcome: Outcome
+    code: int | None = None
+    detail: str = ""
+    seconds: float = 0
+    # Whether it was lost in a way that jobs bring about, and clouds and people do not.
+    crashed: bool = False
+    # What its user should know, however it ended.
+    note: str = ""
+
+
+def after_attempt(job: Progress, policy: Policy, end: Ending) -> Progress:
+    after = _judged(job, policy, end)
+    if end.seconds >= SHORT_SECONDS or after.task != job.task:
+        after = replace(after, short_attempts=0)
+    elif after.status == JobStatus.RECOVERING and (end.outcome == "failed" or after.crashes > job.crashes):
+        after = replace(after, short_attempts=job.short_attempts + 1, pause=pause_after(job.short_attempts + 1))
+    return replace(after, reason="; ".join(filter(None, (after.reason, end.note)))) if end.note else after
+
+
+def pause_after(short_attempts: int) -> float:
+    return min(LONGEST_PAUSE, 2 ** (short_attempts - 1))
+
+
+def _judged(job: Progress, policy: Policy, end: Ending) -> Progress:
+    outcome, code, detail = end.outcome, end.code, end.detail
+
     def becomes(status: JobStatus, reason: str | None, **counts: int) -> Progress:
         return replace(job, status=status, reason=reason, exit_code=None if status in WAITING else code, **counts)
 
@@ -56,7 +94,7 @@ def after_attempt(job: Progress, policy: Policy, outcome: Outcome, code: int | N
     if job.status == JobStatus.CANCELLING:
         return replace(becomes(JobStatus.CANCELLED, job.reason), exit_code=None)
     if outcome == "succeeded":
-        return becomes(JobStatus.PENDING, None, task=job.task + 1, restarts=0)
+        return becomes(JobStatus.PENDING, None, task=job.task + 1, restarts=0, crashes=0)
     if outcome == "timeout":
         return becomes(JobStatus.FAILED, f"it ran past its timeout of {format_duration(policy.timeout)}")
     if outcome == "failed_setup":
@@ -70,4 +108,8 @@ def after_attempt(job: Progress, policy: Policy, outcome: Outcome, code: int | N
         return becomes(JobStatus.FAILED, reason + f", after {job.restarts} restart(s)" * bool(job.restarts))
     causes = {"expired": "its worker's time ran out", "cancelled": "it was moved off its worker"}
     reason = detail or causes.get(outcome, "its worker was lost")
-    return becomes(JobStatus.RECOVERING, reason, recoveries=job.recoveries + 1)
+    crashes = job.crashes + (end.crashed and outcome == "lost")
+    if crashes > CRASHES_IN_COMPANY:
+        verdict = f"it crashed {crashes} times, the last with no other job on its worker"
+        return becomes(JobStatus.FAILED, f"{verdict}: {reason}", crashes=crashes)
+    return becomes(JobStatus.RECOVERING, reason, recoveries=job.recoveries + 1, crashes=crashes)

@@ -6,17 +6,21 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, true
 
+from ..model.quantities import format_duration
 from . import placement, roster
-from .lifecycle import UNFINISHED, WAITING, JobStatus
-from .placement import Host, Queued, Start, Wait
-from .queue import Selection, find
+from .lifecycle import ON_A_WORKER, UNFINISHED, WAITING, JobStatus, pause_after
+from .placement import Host, Need, Queued, Start, Tenancy, Wait
+from .queue import Selection, find, latest
 from .schema import attempts, events, jobs, pools, workers
 from .store import AnyRow, Store, batches
-from .tasks import capacity_of, decode_booking, decode_need, describe_need
+from .tasks import capacity_of, decode_booking, decode_need, describe_need, mounts_of, need_of_row
 
 RECENTLY_ENDED = 50
+# For how long after its submit a job that nobody has waited for is still of interest.
+_UNREPORTED_SECONDS = 86400
+_NEED_COLUMNS = (jobs.c.need, jobs.c.mounts, jobs.c.task, jobs.c.crashes)
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,8 @@ class Job:
     # Seconds spent on workers, over all attempts.
     duration: float | None
     retried_as: int | None
+    # While it pauses after a short attempt.
+    paused_until: datetime | None
     # Only of a pipeline.
     tasks: tuple[TaskInfo, ...]
 
@@ -99,9 +105,9 @@ def list_jobs(store: Store, selection: Selection, everything: bool, scheduler_ru
         if everything or selection.ids or selection.name:
             rows = find(connection, selection, *columns)
         else:
-            latest = select(jobs.c.id).where((jobs.c.status + "").not_in(UNFINISHED))
-            latest = latest if selection.pool is None else latest.where(jobs.c.pool + "" == selection.pool)
-            ended = connection.scalars(latest.order_by(jobs.c.id.desc()).limit(RECENTLY_ENDED)).all()
+            last = select(jobs.c.id).where((jobs.c.status + "").not_in(UNFINISHED))
+            last = last if selection.pool is None else last.where(jobs.c.pool + "" == selection.pool)
+            ended = connection.scalars(last.order_by(jobs.c.id.desc()).limit(RECENTLY_ENDED)).all()
             rows = find(connection, selection, *columns, where=jobs.c.status.in_(UNFINISHED) | jobs.c.id.in_(ended))
         return describe(connection, rows, scheduler_runs, now)
 
@@ -121,10 +127,10 @@ def describe(connection: Connection, rows: list[AnyRow], scheduler_runs: bool, n
     if not scheduler_runs:
         reasons = {job: f"the scheduler is not running; {reason}" for job, reason in reasons.items()}
     running_for = {job: max(0, now - attempt.started_at) for job, attempt in live.items()}
-    return [_job(row, reasons.get(row.id), running_for.get(row.id, 0)) for row in rows]
+    return [_job(row, reasons.get(row.id), running_for.get(row.id, 0), now) for row in rows]
 
 
-def _job(row: AnyRow, reason: str | None, running_for: float) -> Job:
+def _job(row: AnyRow, reason: str | None, running_for: float, now: float) -> Job:
     status = JobStatus(row.status)
     tasks = [
         TaskInfo(
@@ -155,6 +161,7 @@ def _job(row: AnyRow, reason: str | None, running_for: float) -> Job:
         ended_at=_maybe(row.ended_at),
         duration=round(row.run_seconds + running_for, 6) if row.attempts else None,
         retried_as=row.retried_as,
+        paused_until=moment(row.paused_until) if not placed and (row.paused_until or 0) > now else None,
         tasks=tuple(tasks),
     )
 
@@ -163,7 +170,8 @@ def _why_they_wait(
     connection: Connection, last: AnyRow, members: list[dict[str, Any]], live: list[AnyRow], now: float
 ) -> dict[int, str]:
     """For the queue of a pool as far as the job `last`. Those behind it make no difference."""
-    pool, columns = last.pool, (jobs.c.id, jobs.c.priority, jobs.c.need, jobs.c.after)
+    pool = last.pool
+    columns = (jobs.c.id, jobs.c.priority, jobs.c.after, jobs.c.paused_until, jobs.c.short_attempts, *_NEED_COLUMNS)
     so_far = (jobs.c.priority > last.priority) | ((jobs.c.priority == last.priority) & (jobs.c.id <= last.id))
     waiting = connection.execute(select(*columns).where(jobs.c.status.in_(WAITING), jobs.c.pool == pool, so_far)).all()
     unmet: set[int] = set()
@@ -176,23 +184,46 @@ def _why_they_wait(
         for job in waiting
         if not unmet.isdisjoint(job.after)
     }
-    queue = sorted(Queued(-job.priority, job.id, decode_need(job.need)) for job in waiting if job.id not in reasons)
+    reasons |= {job.id: _pause(job) for job in waiting if (job.paused_until or 0) > now}
+    queue = sorted(Queued(-job.priority, job.id, need_of_row(job)) for job in waiting if job.id not in reasons)
 
+    pool_row = connection.execute(select(pools).where(pools.c.name == pool)).first()
+    mounts = mounts_of(pool_row.mounts if pool_row else None)
+    placed = select(jobs.c.id, *_NEED_COLUMNS).where(jobs.c.status.in_(ON_A_WORKER), jobs.c.pool == pool)
+    tenancies = {job.id: need_of_row(job).tenancy for job in connection.execute(placed)}
     hosts: dict[str, Host] = {}
     for worker in sorted(members, key=lambda worker: (len(worker["name"]), worker["name"])):
         if worker["status"] == "READY" and worker["capacity"] and not worker["reason"] and worker["held_until"] < now:
             left = worker["expires_at"] - now if worker["expires_at"] else math.inf
-            hosts[worker["name"]] = Host.empty(worker["name"], capacity_of(worker["capacity"]), left)
+            hosts[worker["name"]] = Host.empty(worker["name"], capacity_of(worker["capacity"]), left, mounts)
     for attempt in live:
         if attempt.worker in hosts:
-            hosts[attempt.worker] = hosts[attempt.worker].less(decode_booking(attempt.booking))
-    supply = _supply(connection.execute(select(pools).where(pools.c.name == pool)).first(), members, set(hosts))
+            tenancy = tenancies.get(attempt.job, Tenancy())
+            hosts[attempt.worker] = hosts[attempt.worker].less(decode_booking(attempt.booking), tenancy)
+    supply = _supply(pool_row, members, set(hosts))
     for position, (queued, decision) in enumerate(
         zip(queue, placement.explain(list(hosts.values()), queue), strict=True)
     ):
         ahead = queue[position - 1].job if position else None
         reasons[queued.job] = _reason(queued, decision, ahead, position, bool(hosts), supply)
     return reasons
+
+
+def _pause(job: AnyRow) -> str:
+    length, end = format_duration(pause_after(job.short_attempts)), moment(job.paused_until).astimezone()
+    return f"after {job.short_attempts} short attempt(s) it pauses for {length}, and runs again at {end:%H:%M:%S %Z}"
+
+
+def _obstacle(need: Need, host: Host) -> str:
+    asked = placement.ask(need, host.capacity)
+    assert asked
+    if placement.is_barred(need.tenancy, host.rooms):
+        return "it runs alone since it has crashed" if need.tenancy.alone else "a job that has crashed runs alone"
+    if path := next(filter(None, (placement.dispute(need.tenancy, room, host.mounts) for room in host.rooms)), None):
+        return f"another job wants other files at {path}"
+    worst = [max(column) for column in zip(*(placement.lacking(asked, room) for room in host.rooms), strict=True)]
+    short = " and ".join(word for word, part in zip(("GPUs", "CPUs", "memory"), worst, strict=True) if part)
+    return f"short of {short}: needs {describe_need(need)}"
 
 
 def _reason(
@@ -202,11 +233,7 @@ def _reason(
         return f"about to start on {decision.worker}"
     parts = [f"behind job {ahead}" + f" and {position - 1} more" * (position > 1)] if ahead else []
     if host := decision.held:
-        asked = placement.ask(queued.need, host.capacity)
-        assert asked
-        worst = [max(column) for column in zip(*(placement.lacking(asked, room) for room in host.rooms), strict=True)]
-        short = " and ".join(word for word, part in zip(("GPUs", "CPUs", "memory"), worst, strict=True) if part)
-        parts.append(f"short of {short}: needs {describe_need(queued.need)}, and {host.name} is held for it")
+        parts.append(f"{_obstacle(queued.need, host)}, and {host.name} is held for it")
     elif not any_open:
         parts.append("no worker is ready")
     elif decision.behind is None:
@@ -241,6 +268,28 @@ def statuses(store: Store, selection: Selection) -> dict[int, JobStatus]:
     with store.read() as connection:
         current = True if selection.ids else jobs.c.retried_as.is_(None)
         return {row.id: JobStatus(row.status) for row in find(connection, selection, jobs.c.status, where=current)}
+
+
+def standing_for(store: Store, selection: Selection) -> list[int]:
+    """The jobs selected, with its last retry in the place of each that has one, whoever made it."""
+    with store.read() as connection:
+        retried_as = {job.id: job.retried_as for job in find(connection, selection, jobs.c.retried_as)}
+        ends = (id if later is None else later for id, later in retried_as.items() if later not in retried_as)
+        return sorted({id if id in retried_as else latest(connection, id) for id in ends})
+
+
+def outstanding(store: Store, user: str, all_users: bool) -> dict[int, bool]:
+    """A user's jobs that are unfinished, or recent and not yet reported, each with whether they want its result."""
+    mine = jobs.c.user == user
+    untold = mine & jobs.c.unreported.is_not(None) & (jobs.c.submitted_at > store.now() - _UNREPORTED_SECONDS)
+    with store.read() as connection:
+        unfinished = jobs.c.status.in_(UNFINISHED) & (true() if all_users else mine)
+        columns = (jobs.c.status, jobs.c.user, jobs.c.unreported)
+        found = [job for where in (unfinished, untold) for job in find(connection, Selection(), *columns, where=where)]
+    given_up = {
+        job.id for job in found if job.status == JobStatus.CANCELLING and job.user == user and not job.unreported
+    }
+    return {id: id not in given_up for id in sorted(job.id for job in found)}
 
 
 def history(store: Store, id: int) -> tuple[JobStatus, list[Attempt], list[Event]]:

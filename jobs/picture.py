@@ -18,6 +18,7 @@ from .assessment import Verdict
 from .attendant import Attendant
 from .requests import notice
 from .store import Store, stack_row
+from .tasks import outside_the_home
 from .watch import Watched
 
 
@@ -63,7 +64,7 @@ class Picture:
         closed = name in self.closed
         if name in self.watched and not self.watched[name].seen and old and old["incarnation"] == worker.incarnation:
             # Not looked at yet, so what was last known stands.
-            return {"name": name, "closed": closed}
+            return {"name": name, "pool": worker.pool, "closed": closed}
         built = self.state.built.get(name, {}).get("incarnation") == worker.incarnation
         margin = notice(worker.offer.run_duration if worker.offer else None)
         return {
@@ -81,7 +82,8 @@ class Picture:
 
     def pool_row(self, name: str) -> dict[str, Any]:
         pool = self.intent.pools[name]
-        template = self.intent.revisions[pool.revision].template
+        revision = self.intent.revisions[pool.revision]
+        template = revision.template
         state, reason = assessment.pool_state(self.intent, name, self.verdicts, self.closed)
         return {
             "name": name,
@@ -93,6 +95,7 @@ class Picture:
             "max_workers": pool.scale.max,
             "shapes": self.shapes(name),
             "template": template.canonical() | {"setup": "", "envs": sorted(template.envs)},
+            "mounts": outside_the_home(revision.files, {at: b.canonical() for at, b in template.buckets.items()}),
         }
 
     def publish(self, store: Store, asked: int, summary: Mapping[str, object], release: Collection[str]) -> bool:
@@ -112,7 +115,10 @@ class Picture:
             if stack_row(connection).asked != asked:
                 return False
             for name, pool in self.intent.pools.items():
-                queue.follow_rename(connection, old_pools.keys() & set(pool.former_names), name)
+                # An earlier name may have gone to another pool since, which keeps its own jobs.
+                former = [was for was in pool.former_names if was in old_pools]
+                if former and name not in old_pools:
+                    queue.follow_rename(connection, former[-1], name)
             roster.write(connection, schema.pools, pools)
             roster.write(connection, schema.workers, workers)
             spend.follow(connection, now)

@@ -21,12 +21,28 @@ class Want(NamedTuple):
     devices: int = 0
 
 
+# Paths outside the home, each with a name for what is put there. All jobs of a node see them.
+Mounts = frozenset[tuple[str, str]]
+
+
+class Tenancy(NamedTuple):
+    """What decides, apart from room, which jobs may run side by side."""
+
+    mounts: Mounts = frozenset()
+    # Whether it must be the only job of its worker.
+    alone: bool = False
+
+
+_EASY = Tenancy()
+
+
 class Need(NamedTuple):
     # Alternatives: the first that a worker has is taken.
     wants: tuple[Want, ...] = (Want(),)
     nodes: int = 1
     # The attempt's time limit, which must fit in what is left of a worker's life.
     seconds: float = 0
+    tenancy: Tenancy = _EASY
 
 
 class Capacity(NamedTuple):
@@ -40,11 +56,12 @@ class Capacity(NamedTuple):
 
 
 class Room(NamedTuple):
-    """What is free on one node."""
+    """What is free on one node, and the terms of the jobs that are there."""
 
     cpus: int
     memory: int
     devices: tuple[int, ...]
+    tenants: frozenset[Tenancy] = frozenset()
 
 
 class Booking(NamedTuple):
@@ -67,19 +84,25 @@ class Host:
     capacity: Capacity
     rooms: tuple[Room, ...]
     seconds_left: float = math.inf
+    # Its pool's, which every job wants besides its own.
+    mounts: Mounts = frozenset()
 
     @classmethod
-    def empty(cls, name: str, capacity: Capacity, seconds_left: float = math.inf) -> "Host":
+    def empty(
+        cls, name: str, capacity: Capacity, seconds_left: float = math.inf, mounts: Mounts = frozenset()
+    ) -> "Host":
         room = Room(capacity.cpus, capacity.memory, (WHOLE,) * capacity.devices)
-        return cls(name, capacity, (room,) * capacity.nodes, seconds_left)
+        return cls(name, capacity, (room,) * capacity.nodes, seconds_left, mounts)
 
-    def less(self, booking: Booking) -> "Host":
+    def less(self, booking: Booking, tenancy: Tenancy = _EASY) -> "Host":
         rooms = list(self.rooms)
         for node, taken in zip(booking.nodes, booking.devices, strict=True):
             room = rooms[node]
             devices = tuple(free - booking.share * (index in taken) for index, free in enumerate(room.devices))
-            rooms[node] = Room(room.cpus - booking.cpus, room.memory - booking.memory, devices)
-        return Host(self.name, self.capacity, tuple(rooms), self.seconds_left)
+            rooms[node] = Room(
+                room.cpus - booking.cpus, room.memory - booking.memory, devices, room.tenants | {tenancy}
+            )
+        return Host(self.name, self.capacity, tuple(rooms), self.seconds_left, self.mounts)
 
     @property
     def has_room(self) -> bool:
@@ -151,13 +174,41 @@ def _usable(need: Need, host: Host) -> Ask | None:
     return ask(need, host.capacity) if need.seconds <= host.seconds_left else None
 
 
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+@functools.lru_cache(maxsize=4096)
+def _disputed(one: Mounts, other: Mounts, of_the_pool: Mounts) -> str | None:
+    """A path at which one of two jobs would change what the other sees."""
+    one, other = one | of_the_pool, other | of_the_pool
+    paths = (
+        path
+        for mine, theirs in ((one, other), (other, one))
+        for path, _ in mine - theirs
+        if any(is_within(path, wanted) or is_within(wanted, path) for wanted, _ in theirs)
+    )
+    return min(paths, default=None)
+
+
+def dispute(tenancy: Tenancy, room: Room, of_the_pool: Mounts) -> str | None:
+    """A path at which a job of this node wants other files."""
+    paths = (_disputed(tenancy.mounts, other.mounts, of_the_pool) for other in room.tenants if other != tenancy)
+    return min(filter(None, paths), default=None)
+
+
+def is_barred(tenancy: Tenancy, rooms: Sequence[Room]) -> bool:
+    """Whether a worker has a job already, and that job or this one must be alone."""
+    return any(tenancy.alone or other.alone for room in rooms for other in room.tenants)
+
+
 def _book(need: Need, host: Host) -> Booking | None:
-    if not (asked := _usable(need, host)):
+    if not (asked := _usable(need, host)) or is_barred(need.tenancy, host.rooms):
         return None
     nodes: list[int] = []
     devices: list[tuple[int, ...]] = []
     for node, room in enumerate(host.rooms):
-        if room.cpus >= asked.cpus and room.memory >= asked.memory:
+        if room.cpus >= asked.cpus and room.memory >= asked.memory and not dispute(need.tenancy, room, host.mounts):
             # The fullest devices first, so that fractions leave whole ones free.
             open_devices = sorted((free, index) for index, free in enumerate(room.devices) if free >= asked.share)
             if len(open_devices) >= asked.devices:
@@ -184,8 +235,9 @@ def lacking(asked: Ask, room: Room) -> tuple[float, float, float]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _shortfall(asked: Ask, rooms: tuple[Room, ...]) -> float:
-    return sum(sorted(sum(lacking(asked, room)) for room in rooms)[: asked.nodes])
+def _shortfall(asked: Ask, tenancy: Tenancy, rooms: tuple[Room, ...], of_the_pool: Mounts) -> float:
+    each = (sum(lacking(asked, room)) + bool(dispute(tenancy, room, of_the_pool)) for room in rooms)
+    return sum(sorted(each)[: asked.nodes]) + is_barred(tenancy, rooms)
 
 
 def _pass(hosts: Sequence[Host], queue: Iterable[Queued], to_the_end: bool) -> Iterator[Start | Wait]:
@@ -206,7 +258,7 @@ def _pass(hosts: Sequence[Host], queue: Iterable[Queued], to_the_end: bool) -> I
         while position < len(roomy):
             index = roomy[position]
             if index in open_with_room and (booking := _book(need, hosts[index])):
-                hosts[index] = hosts[index].less(booking)
+                hosts[index] = hosts[index].less(booking, need.tenancy)
                 if not hosts[index].has_room:
                     open_with_room.remove(index)
                 yield Start(job, hosts[index].name, booking)
@@ -217,7 +269,11 @@ def _pass(hosts: Sequence[Host], queue: Iterable[Queued], to_the_end: bool) -> I
             continue
         if need not in nearest and len(held) < len(hosts):
             asks = ((_usable(need, host), index) for index, host in enumerate(hosts) if index not in held)
-            ranked = sorted((_shortfall(asked, hosts[index].rooms), index) for asked, index in asks if asked)
+            ranked = sorted(
+                (_shortfall(asked, need.tenancy, hosts[index].rooms, hosts[index].mounts), index)
+                for asked, index in asks
+                if asked
+            )
             nearest[need] = (index for _, index in ranked if index not in held)
         choice = next(nearest[need], None) if need in nearest else None
         yield Wait(job, None if choice is None else hosts[choice], last_holder)
@@ -250,5 +306,5 @@ def workers_needed(busy: Sequence[Host], fresh: Host, queue: Iterable[Queued], m
         if position == len(hosts) and _usable(need, fresh):
             hosts.append(fresh)
         if position < len(hosts) and (booking := _book(need, hosts[position])):
-            hosts[position] = hosts[position].less(booking)
+            hosts[position] = hosts[position].less(booking, need.tenancy)
     return len(hosts) - len(busy)

@@ -11,8 +11,6 @@ import sys
 import threading
 import time
 
-from sqlalchemy import select
-
 from ..model.errors import PoolformError
 from ..model.faults import CloudError, Fault
 from ..model.project import Project
@@ -21,14 +19,12 @@ from ..stacks.connection import Connection
 from ..stacks.survey import Infras
 from ..stacks.updates import read_state
 from ..stacks.uploads import uploads
-from . import logs, roster, service
+from . import logs, queue, roster, service
 from .attendant import Attendant
 from .dispatcher import Deposed, Dispatcher, Ended, Running
 from .election import Member, Seat
 from .fleet import Fleet
 from .hooks import Hooks
-from .lifecycle import UNFINISHED
-from .schema import jobs
 from .session import Session
 from .store import Store, StoreError
 
@@ -111,6 +107,7 @@ class Scheduler:
             was_loaded = self.dispatcher.loaded
             try:
                 touched = self.dispatcher.tick(list(self._news.values()), self._store.now())
+                now = self._store.now()
             except StoreError as error:
                 log.error("%s", error)
                 await asyncio.sleep(1)
@@ -123,7 +120,7 @@ class Scheduler:
             await asyncio.sleep(0)
             if not self.dispatcher.has_more:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_LONGEST_SLEEP):
+                    async with asyncio.timeout(min(_LONGEST_SLEEP, self.dispatcher.next_due - now)):
                         await self._woken.wait()
 
     async def _prune(self) -> None:
@@ -140,8 +137,7 @@ class Scheduler:
         if (state := self._fleet.state).version and (blobs := uploads(self._project)).folder.exists():
             in_use = {name for revision in state.intent.revisions.values() for name in revision.files.values()}
             with self._store.read() as connection:
-                for tasks in connection.scalars(select(jobs.c.tasks).where(jobs.c.status.in_(UNFINISHED))):
-                    in_use.update(name for task in tasks for name in task["files"].values())
+                in_use |= queue.manifests_in_use(connection)
             blobs.prune(KEEP_UPLOADS_SECONDS, in_use)
 
 

@@ -57,6 +57,8 @@ pools = Table(
     _column("template", JSON),
     # Until when a command needs one of its workers, even with no job.
     _optional("wanted_until", Double),
+    # What it mounts outside the home, by path.
+    _optional("mounts", JSON),
 )
 
 workers = Table(
@@ -103,7 +105,11 @@ jobs = Table(
     _column("rank", Integer),
     _column("num_jobs", Integer),
     _optional("after", JSON),
+    # Whole, unless `sweep` names the row that has the bulk of them. `queue.whole` puts the two together.
     _column("tasks", JSON),
+    _optional("sweep", Text),
+    # What each task mounts outside the home, as JSON, if any does.
+    _optional("mounts", Text),
     _column("has_hook", Boolean),
     # The current task, with its pool and its need.
     _column("task", Integer),
@@ -116,6 +122,10 @@ jobs = Table(
     _optional("infra", Text),
     _column("recoveries", Integer),
     _column("restarts", Integer),
+    # As in `lifecycle.Progress`. Null is none.
+    _optional("crashes", Integer),
+    _optional("short_attempts", Integer),
+    _optional("paused_until", Double),
     _optional("exit_code", Integer),
     _optional("reason", Text),
     _column("submitted_at", Double),
@@ -126,7 +136,12 @@ jobs = Table(
     _optional("retried_as", BigInteger),
     # Set by a command, and cleared by the scheduler once it has seen the change.
     _optional("changed", Integer),
+    # Set until its user has waited for it or cancelled it.
+    _optional("unreported", Integer),
 )
+
+# What the tasks of a sweep's jobs have in common, by its digest.
+sweeps = Table("sweeps", metadata, _column("id", Text, primary_key=True), _column("tasks", JSON))
 
 # A unique index refuses a second live attempt of a job.
 attempts = Table(

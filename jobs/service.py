@@ -16,7 +16,7 @@ from pathlib import Path
 from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
 from ..worker.layout import is_held, is_out_of_room
-from . import election
+from . import election, versions
 from .store import StoreError
 
 PROJECT_VARIABLE = "POOLFORM_SCHEDULER_PROJECT"
@@ -25,6 +25,11 @@ _MOST_LOG_BYTES = 10 * 1024**2
 
 def _lock(project: Project) -> Path:
     return project.folder / "scheduler.lock"
+
+
+def _version_file(project: Project) -> Path:
+    """The version of whoever took the lock last."""
+    return project.folder / "scheduler.version"
 
 
 def doorbell(project: Project) -> Path:
@@ -52,17 +57,28 @@ def local_pid(project: Project) -> int | None:
 
 
 @contextlib.contextmanager
-def claim(project: Project) -> Generator[int | None]:
-    """Gives the descriptor of the lock that makes a process the scheduler, or None if another has it."""
+def _turn(project: Project) -> Generator[None]:
+    """Keeps every other command of this machine from starting a scheduler."""
     with (private_folder(project.folder) / "scheduler.claim").open("w") as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
-        if is_held(_lock(project)):
-            yield None
-            return
-        lock = os.open(_lock(project), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (project.folder / "scheduler.stopped").unlink(missing_ok=True)
-        yield lock
+        yield
+
+
+def _take_lock(project: Project) -> int | None:
+    if is_held(_lock(project)):
+        return None
+    _version_file(project).write_text(versions.CURRENT)
+    lock = os.open(_lock(project), os.O_RDWR | os.O_CREAT | os.O_TRUNC, 0o600)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    (project.folder / "scheduler.stopped").unlink(missing_ok=True)
+    return lock
+
+
+@contextlib.contextmanager
+def claim(project: Project) -> Generator[int | None]:
+    """Gives the descriptor of the lock that makes a process the scheduler, or None if another has it."""
+    with _turn(project):
+        yield _take_lock(project)
 
 
 def ring(project: Project) -> bool:
@@ -84,10 +100,15 @@ def ring(project: Project) -> bool:
 
 def wake(project: Project) -> None:
     """Has a scheduler look at the store, and starts one in the background if there is none."""
-    if ring(project):
-        return
+    if not ring(project):
+        with _unless_full(project), _turn(project):
+            _start(project)
+
+
+@contextlib.contextmanager
+def _unless_full(project: Project) -> Generator[None]:
     try:
-        _start(project)
+        yield
     except OSError as error:
         # What the caller has written stands, and must not be reported as failed. The next command tries again.
         if not is_out_of_room(error):
@@ -96,33 +117,33 @@ def wake(project: Project) -> None:
 
 
 def _start(project: Project) -> None:
-    with claim(project) as lock:
-        if lock is None:
-            return
-        log = log_file(project)
-        if log.exists() and log.stat().st_size > _MOST_LOG_BYTES:
-            log.replace(log.with_suffix(".old"))
-        # The project goes by a variable, since its URLs may hold passwords.
-        variables = {PROJECT_VARIABLE: json.dumps(dataclasses.asdict(project))}
-        variables |= {"POOLFORM_HOME": str(home()), "POOLFORM_CACHE": str(cache())}
-        command = [sys.executable, "-P", "-m", f"{__package__}.scheduler", str(project), str(lock)]
-        try:
-            # Room for the pid. Without it, a full disk would leave a scheduler that nobody can name.
-            os.pwrite(lock, b"\n", 0)
-            with log.open("ab") as output:
-                # The shell puts it in the background and exits, which leaves us no child to wait for.
-                subprocess.run(
-                    ["/bin/sh", "-c", '"$@" & echo $!', "sh", *command],
-                    env=os.environ | variables,
-                    stdin=subprocess.DEVNULL,
-                    stdout=lock,
-                    stderr=output,
-                    pass_fds=[lock],
-                    start_new_session=True,
-                    check=True,
-                )
-        finally:
-            os.close(lock)
+    """The caller has the turn."""
+    if (lock := _take_lock(project)) is None:
+        return
+    log = log_file(project)
+    if log.exists() and log.stat().st_size > _MOST_LOG_BYTES:
+        log.replace(log.with_suffix(".old"))
+    # The project goes by a variable, since its URLs may hold passwords.
+    variables = {PROJECT_VARIABLE: json.dumps(dataclasses.asdict(project))}
+    variables |= {"POOLFORM_HOME": str(home()), "POOLFORM_CACHE": str(cache())}
+    command = [sys.executable, "-P", "-m", f"{__package__}.scheduler", str(project), str(lock)]
+    try:
+        # Room for the pid. Without it, a full disk would leave a scheduler that nobody can name.
+        os.pwrite(lock, b"\n", 0)
+        with log.open("ab") as output:
+            # The shell puts it in the background and exits, which leaves us no child to wait for.
+            subprocess.run(
+                ["/bin/sh", "-c", '"$@" & echo $!', "sh", *command],
+                env=os.environ | variables,
+                stdin=subprocess.DEVNULL,
+                stdout=lock,
+                stderr=output,
+                pass_fds=[lock],
+                start_new_session=True,
+                check=True,
+            )
+    finally:
+        os.close(lock)
 
 
 def has_died(project: Project) -> bool:
@@ -146,8 +167,12 @@ def _stop_all(project: Project) -> bool:
 def stop(project: Project) -> bool:
     """Returns when it has stopped, and whether it was running. Jobs run on without it."""
     was_shared = bool(project.store) and _stop_all(project)
+    return _stop_local(project) or was_shared
+
+
+def _stop_local(project: Project) -> bool:
     if not (running := local_pid(project)):
-        return was_shared
+        return False
     for number, patience in ((signal.SIGTERM, 10), (signal.SIGKILL, 10)):
         with contextlib.suppress(ProcessLookupError):
             os.kill(running, number)
@@ -158,3 +183,50 @@ def stop(project: Project) -> bool:
                 return True
             time.sleep(0.02)
     raise PoolformError(f"The scheduler (pid {running}) does not stop.")
+
+
+def _is_outdated_here(project: Project) -> bool:
+    try:
+        version = _version_file(project).read_text()
+    except FileNotFoundError:
+        version = ""
+    return versions.is_older(version) and is_held(_lock(project))
+
+
+def _dismiss_outdated_stand_in(project: Project) -> bool:
+    if not (older := election.outdated(project)) or election.members(project, "candidate"):
+        return False
+    # Once only, or its successor might hear it. One that is frozen loses the lead by its silence.
+    election.tell(project, "stop")
+    deadline = time.monotonic() + 60
+    while left := older & election.outdated(project):
+        if time.monotonic() > deadline:
+            raise PoolformError(f"The older scheduler on {left.pop().host} does not stop. End it there.")
+        time.sleep(0.05)
+    return True
+
+
+@dataclasses.dataclass(frozen=True)
+class Renewal:
+    replaced: bool = False
+    # Older schedulers of a shared store that someone runs on purpose.
+    left: tuple[election.Member, ...] = ()
+
+
+def renew(project: Project) -> Renewal:
+    """Replaces a scheduler that runs an older poolform. Jobs go on meanwhile.
+
+    The candidates of a shared store stay: a stand-in on this machine might have neither their rights nor their hours.
+    """
+    older = election.outdated(project) if project.store else set[election.Member]()
+    if not (older or _is_outdated_here(project)):
+        return Renewal()
+    replaced = False
+    # In one turn, so that no older command that is still waiting for a job starts its own again in between.
+    with _unless_full(project), _turn(project):
+        replaced = bool(older) and _dismiss_outdated_stand_in(project)
+        replaced |= _is_outdated_here(project) and _stop_local(project)
+        if replaced:
+            _start(project)
+    candidates = election.members(project, "candidate") if older else ()
+    return Renewal(replaced, tuple(member for member in candidates if member in older))

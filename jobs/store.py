@@ -22,6 +22,9 @@ T = TypeVar("T")
 # A row, read by its column names. SQLAlchemy types a row by its length, which varies with the query.
 AnyRow = Any
 _REFUSALS = ("42501", "42P01")
+# A lock that was not to be had in time, and a deadlock.
+_CONTENTION = ("55P03", "40P01")
+_MIGRATION_PATIENCE = 60
 _CLOCK = text("SELECT extract(epoch FROM clock_timestamp())::float8")
 
 
@@ -48,10 +51,21 @@ class Store:
         """Made if there is none."""
         store = _postgres(project) if project.store else _sqlite(project)
         if store._version != schema.VERSION:
-            with store._transaction(store._beginnings.migrate) as connection:
-                store._migrate(connection, _last_logged_job(project))
+            store._upgrade(_last_logged_job(project))
             store._version = schema.VERSION
         return store
+
+    def _upgrade(self, last_job: int) -> None:
+        """Postgres alters a table only while nobody reads it. We give way to a running scheduler, and try again."""
+        deadline = time.monotonic() + _MIGRATION_PATIENCE
+        while True:
+            try:
+                with self._transaction(self._beginnings.migrate) as connection:
+                    return self._migrate(connection, last_job)
+            except StoreError as error:
+                state = getattr(getattr(error.__cause__, "orig", None), "sqlstate", "")
+                if state not in _CONTENTION or time.monotonic() > deadline:
+                    raise
 
     @staticmethod
     def exists_in_postgres(project: Project) -> bool:
@@ -165,10 +179,12 @@ def _postgres(project: Project) -> Store:
     engine = create_engine("postgresql+psycopg://", creator=connect, max_overflow=-1)
     event.listen(engine, "checkout", _discard_if_closed)
     turn = f"SELECT pg_advisory_xact_lock({postgres.lock_key(project, 'migration')})"
+    # Shorter than the second after which Postgres ends one party of a deadlock, which might be the scheduler.
+    brief = "SET LOCAL lock_timeout = '300ms'"
     beginnings = _Beginnings(
         read="BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY",
         write="BEGIN ISOLATION LEVEL READ COMMITTED; SELECT FROM stack FOR UPDATE",
-        migrate=f"BEGIN ISOLATION LEVEL READ COMMITTED; {turn}; CREATE SCHEMA IF NOT EXISTS {own}",
+        migrate=f"BEGIN ISOLATION LEVEL READ COMMITTED; {turn}; {brief}; CREATE SCHEMA IF NOT EXISTS {own}",
     )
     return Store(engine, name, beginnings)
 

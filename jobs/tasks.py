@@ -8,7 +8,8 @@ from typing import Any, NotRequired, TypedDict
 
 from ..model.project import OWN_POOL_PATTERN
 from ..model.quantities import approximate_size, format_duration, format_number
-from .placement import WHOLE, Booking, Capacity, Need, Want, ask
+from .lifecycle import CRASHES_IN_COMPANY
+from .placement import WHOLE, Booking, Capacity, Mounts, Need, Tenancy, Want, ask
 
 # Stands for CPUs or memory that are not known until a worker of the pool has been seen.
 _UNKNOWN = 2**60
@@ -51,13 +52,38 @@ def pool_label(name: str) -> str:
 
 
 def encode_need(need: Need) -> str:
-    return json.dumps(need, separators=(",", ":"))
+    """Without its tenancy, which `need_of_row` adds."""
+    return json.dumps((need.wants, need.nodes, need.seconds), separators=(",", ":"))
 
 
 @functools.lru_cache(maxsize=4096)
 def decode_need(text: str) -> Need:
     wants, nodes, seconds = json.loads(text)
     return Need(tuple(Want(*want) for want in wants), nodes, seconds)
+
+
+def outside_the_home(files: Mapping[str, str], buckets: Mapping[str, Any]) -> dict[str, Any]:
+    """The name of a manifest or the JSON of a bucket, by its absolute path."""
+    return {path: source for path, source in {**files, **buckets}.items() if path.startswith("/")}
+
+
+def encode_mounts(tasks: Sequence[StoredTask]) -> str | None:
+    mounts = [outside_the_home(task["files"], task.get("buckets", {})) for task in tasks]
+    return json.dumps(mounts) if any(mounts) else None
+
+
+def mounts_of(sources: Mapping[str, Any] | None) -> Mounts:
+    return frozenset((path, json.dumps(source, sort_keys=True)) for path, source in (sources or {}).items())
+
+
+def need_of_row(job: Any) -> Need:
+    """`job` has the columns `need`, `mounts`, `task` and `crashes`."""
+    return _need(job.need, job.mounts, job.task, (job.crashes or 0) >= CRASHES_IN_COMPANY)
+
+
+@functools.lru_cache(maxsize=4096)
+def _need(need: str, mounts: str | None, task: int, alone: bool) -> Need:
+    return decode_need(need)._replace(tenancy=Tenancy(mounts_of(json.loads(mounts)[task] if mounts else None), alone))
 
 
 def decode_booking(value: Sequence[Any]) -> Booking:

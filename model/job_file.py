@@ -1,9 +1,10 @@
 """Reads a job file and lays the caller's flags over it."""
 
 import io
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from .errors import InvalidFile, PoolformError, Problem
 from .job import Task
 from .task_file import Step, read_step, sky_kind
 from .validation import validate
+from .variables import check_names, check_text
+
+# A job file, or its documents as mappings, or nothing but flags.
+Source = Path | Sequence[Mapping[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -47,23 +52,43 @@ class JobFile:
         return [step.task for step in self.steps]
 
 
-def load_job(path: Path | None, overrides: Overrides | None = None) -> JobFile:
+def load_job(source: Source, overrides: Overrides | None = None) -> JobFile:
     """Without overrides it only checks the file: variables may be unfilled, and local files may be missing."""
-    documents = read_documents(path) if path else [Document("the command line", {})]
+    path = source if isinstance(source, Path) else None
+    documents = read_documents(source) if isinstance(source, Path) else _documents(source)
     if not documents:
         raise InvalidFile([Problem(str(path), 1, 'the file is empty. A job needs at least "run".')])
     name, header = None, None
     if len(documents) > 1 and isinstance(first := documents[0].value, dict) and first.keys() <= _HEADER_KEYS:
         header, *documents = documents
         name = _read_header(header)
-    if overrides and (path or overrides.infra):
+    if overrides and (source or overrides.infra):
         _check_flags(overrides)
     steps = [_read_task(document, overrides) for document in documents]
     if problems := [problem for document in (header, *documents) if document for problem in document.problems]:
         raise InvalidFile(problems)
     sound = [step for step in steps if step]
-    name = (overrides and overrides.name) or name or sound[0].task.name or (path.stem if path else None)
+    name = (overrides and overrides.name) or name or sound[0].task.name or (_label(path.stem) if path else None)
     return JobFile(name, sound)
+
+
+def _label(file_name: str) -> str:
+    return "".join(c if c.isprintable() else "\N{REPLACEMENT CHARACTER}" for c in file_name)
+
+
+def _documents(mappings: Sequence[Mapping[str, Any]] | None) -> list[Document]:
+    if not mappings:
+        return [Document("the command line", {})]
+
+    def plain(value: object) -> object:
+        if not isinstance(value, Mapping | os.PathLike):
+            raise TypeError(f"{type(value).__name__} is none of them")
+        return dict(value) if isinstance(value, Mapping) else os.fspath(value)
+
+    try:
+        return [Document("the job", json.loads(json.dumps(mapping, default=plain))) for mapping in mappings]
+    except (TypeError, ValueError) as error:
+        raise PoolformError(f"A job is made of mappings, lists, text, numbers and paths: {error}.") from None
 
 
 _HEADER_KEYS = {"name", "execution", "primary_tasks", "termination_delay", "inter_connection"}
@@ -82,7 +107,7 @@ def _read_header(header: Document) -> str | None:
 def _check_flags(overrides: Overrides) -> None:
     """Alone, so that a bad flag is not blamed on a line of the file."""
     flags = Document("the command line", None)
-    step = read_step(flags, overridden({}, overrides))
+    step = _checked_step(flags, overridden({}, overrides))
     if step and step.remarks.only_unserved:
         flags.report(
             ("infra",), f"poolform does not serve {overrides.infra}. Choose from: {', '.join(infras.names())}."
@@ -90,12 +115,18 @@ def _check_flags(overrides: Overrides) -> None:
     flags.raise_problems()
 
 
+def _checked_step(document: Document, raw: Any) -> Step | None:
+    if step := read_step(document, raw) if check_text(document, raw) else None:
+        check_names(document, (), step.task.envs, step.task.secrets)
+    return step
+
+
 def _read_task(document: Document, overrides: Overrides | None) -> Step | None:
     raw = document.value
     if kind := sky_kind(raw):
         document.report((), f'this describes a {kind}. "poolform import" prints it as an entry of poolform.yaml.')
         return None
-    step = read_step(document, overridden(raw, overrides) if overrides and isinstance(raw, dict) else raw)
+    step = _checked_step(document, overridden(raw, overrides) if overrides and isinstance(raw, dict) else raw)
     if step and not (step.task.run.strip() or step.task.setup.strip()):
         document.report((), 'there is nothing to run. Give a "run" script, or a command after "--".')
     if step and overrides:

@@ -16,6 +16,7 @@ from .mounts import read_bucket_volumes, take_buckets, with_buckets
 from .project import NAME_PATTERN, NAME_RULE, OWN_POOL_PATTERN, read_project, spec_document
 from .spec import Blocks, PoolSpec, Spec, VolumeSpec
 from .validation import validate
+from .variables import check_names, check_text
 
 M = TypeVar("M", bound=Model)
 
@@ -24,6 +25,8 @@ def load_spec(path: Path, stack: str, environ: Mapping[str, str] = os.environ) -
     document = spec_document(path, stack)
     project = read_project(document, stack, environ)
     raw = interpolate(document, {k: v for k, v in document.value.items() if k != "stacks"}, (), environ)
+    if not check_text(document, raw):
+        document.raise_problems()
     raw_pools, raw_volumes = _named(document, raw, "pools"), _named(document, raw, "volumes")
 
     # The parts are read one by one, so that a mistake in one hides none in another.
@@ -127,6 +130,7 @@ def read_pool(
         document.report((*path, *flaw.path), flaw.message)
     for name in pool.envs.keys() & set(pool.secrets):
         document.report((*path, "envs", name), 'this name is also under "secrets". Keep one.')
+    check_names(document, path, pool.envs, pool.secrets)
     return pool
 
 

@@ -93,9 +93,11 @@ def try_lock(connection: "Connection[Any]", project: Project, name: LockName) ->
     return connection.execute("SELECT pg_try_advisory_lock(%s)", [lock_key(project, name)]).fetchall()[0][0]
 
 
-def holders(connection: "Connection[Any]", project: Project, name: LockName) -> list[tuple[str, Any]]:
-    """The label of each, and when it connected, which only its own role may see."""
-    return connection.execute(_HOLDERS, [lock_key(project, name), None]).fetchall()
+def holders(
+    connection: "Connection[Any]", project: Project, name: LockName, other: LockName | None = None
+) -> list[tuple[str, Any]]:
+    """The label of each who holds either lock, and when it connected, which only its own role may see."""
+    return connection.execute(_HOLDERS, [lock_key(project, name), other and lock_key(project, other)]).fetchall()
 
 
 def ring(connection: "Connection[Any]", project: Project) -> bool:

@@ -53,9 +53,23 @@ class Pod:
         return _said(status) or (_said(condition) if condition.get("status") == "True" else None)
 
     @property
-    def last_exit(self) -> str | None:
+    def crashed(self) -> bool:
+        """Whether a job may have ended it: the kubelet evicted it for memory or disk, or its container failed."""
+        if self.manifest["status"].get("reason") == "Evicted":
+            return True
+        if self.disruption or self.leaving:
+            return False
+        # After a node's reboot the reason is "Unknown", or else "Error" with the code 255.
+        return self._ended.get("reason") in ("OOMKilled", "Error") and self._ended.get("exitCode") != 255
+
+    @property
+    def _ended(self) -> Object:
         states = (self._container.get(key, {}) for key in ("state", "lastState"))
-        if not (ended := next((state["terminated"] for state in states if "terminated" in state), None)):
+        return next((state["terminated"] for state in states if "terminated" in state), {})
+
+    @property
+    def last_exit(self) -> str | None:
+        if not (ended := self._ended):
             return None
         if ended.get("reason") == "OOMKilled":
             return "ran out of memory (OOMKilled)"
@@ -104,12 +118,13 @@ def loss(seen: Sequence[Node], pods: Mapping[str, Pod], departed: Iterable[Objec
         if pod and pod.uid == uid and not pod.leaving and pod.manifest["status"]["phase"] != "Failed":
             if pod.last_exit or pod.restarts != node.via["restarts"]:
                 reason = f"the container of pod {name} {pod.last_exit or 'was restarted'}"
-                causes.append(Down(reason, survivors, restartable=True))
+                causes.append(Down(reason, survivors, restartable=True, crashed=pod.crashed))
             continue
         last = next((known for known in (pod, *map(Pod, departed)) if known and known.uid == uid), None)
         cause = f"was ended: {last.disruption}" if last and last.disruption else "was deleted"
-        causes.append(Down(f"pod {name} {cause}", survivors))
-    return min(causes, key=lambda down: down.restartable, default=None)
+        evicted = bool(last and last.disruption and last.crashed)
+        causes.append(Down(f"pod {name} {cause}", survivors, crashed=evicted))
+    return min(causes, key=lambda down: (down.restartable, down.crashed), default=None)
 
 
 def latest_warning(events: Iterable[Object], uid: str) -> str | None:

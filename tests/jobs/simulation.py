@@ -7,6 +7,7 @@ import random
 import sys
 from collections import Counter, deque
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import PurePosixPath as Path
 from unittest import mock
 
 from sqlalchemy import StaticPool, create_engine, event, insert, select
@@ -18,7 +19,7 @@ from poolform.jobs.lifecycle import UNFINISHED
 from poolform.jobs.placement import Capacity, Need, Want
 from poolform.jobs.queue import Selection
 from poolform.jobs.store import Store, StoreError, _Beginnings
-from poolform.jobs.tasks import decode_booking, decode_need, encode_need
+from poolform.jobs.tasks import decode_booking, encode_need, need_of_row
 
 CAPACITY = Capacity(nodes=2, cpus=4000, memory=16, accelerator="H100", devices=4)
 SHAPE = {"nodes": 2, "cpus": 4, "memory": 16, "accelerator": "H100", "devices": 4}
@@ -29,6 +30,16 @@ NEEDS = [
     Need((Want(devices=500),)),
     Need((Want(devices=3000, memory=12),)),
     Need((Want(devices=2000),), nodes=2),
+]
+POOL_MOUNTS = {"/opt/tool": "pool"}
+FILES = [{}] * 6 + [
+    {"/data": "a"},
+    {"/data": "b"},
+    {"/data/sub": "a"},
+    {"/database": "b"},
+    {"/opt/tool/plugin": "a"},
+    POOL_MOUNTS,
+    {"~/data": "b"},
 ]
 
 
@@ -44,7 +55,9 @@ def memory_store():
     with store.write() as connection:
         store._migrate(connection, last_job=0)
         pool = {"name": "pool", "infra": "local", "state": "READY", "halted": False, "min_workers": 3, "max_workers": 3}
-        connection.execute(insert(schema.pools).values(pool | {"shapes": [SHAPE], "template": {}}))
+        connection.execute(
+            insert(schema.pools).values(pool | {"shapes": [SHAPE], "template": {}, "mounts": POOL_MOUNTS})
+        )
     return store, engine
 
 
@@ -74,6 +87,7 @@ class Runner:
         self.report()
 
     def end(self, id, outcome, code=None):
+        """Here an attempt is lost only by a crash."""
         self.attempts[id] = outcome, code
         if (attempt := self.running.pop(id, None)) and outcome == "succeeded":
             self.world.successes[attempt.job] += 1
@@ -81,7 +95,7 @@ class Runner:
     def report(self):
         reports = [
             {"id": id, "phase": "ended" if end else "running", "outcome": end and end[0], "code": end and end[1]}
-            | {"detail": "", "ended_ago": 0}
+            | {"detail": "", "ended_ago": 0, "crashed": end and end[0] == "lost"}
             for id, end in self.attempts.items()
         ]
         if self.leader:
@@ -106,16 +120,19 @@ class World:
         self.submitted, self.cancelled = {}, set()
         self.ever_started, self.successes = set(), Counter()
         self.faults = Counter()
+        # How often each job was among the victims of a crash.
+        self.crashes = Counter()
         self.restart_scheduler()
 
     # What users and machines do.
 
     def submit(self):
         after = self.random.sample(sorted(self.submitted), 1) if self.submitted and self.random.random() < 0.2 else []
-        tasks = [task(self.random.choice(NEEDS), max_restarts=self.random.choice([0, 0, 1]))]
-        tasks += [task(self.random.choice(NEEDS))] * (self.random.random() < 0.15)
-        (id,) = queue.submit(self.store, None, "ada", tasks, self.random.choice([0, 0, 5, -5]), 1, after)
-        self.submitted[id] = len(tasks)
+        choose = self.random.choice
+        tasks = [task(choose(NEEDS), max_restarts=choose([0, 0, 1]), files=choose(FILES))]
+        tasks += [task(choose(NEEDS), files=choose(FILES))] * (self.random.random() < 0.15)
+        ids = queue.submit(self.store, None, "ada", tasks, choose([0, 0, 5, -5]), choose([1] * 9 + [2]), after)
+        self.submitted |= dict.fromkeys(ids, tasks)
 
     def cancel(self):
         if self.submitted:
@@ -138,6 +155,18 @@ class World:
     def preempt(self):
         runner = self.random.choice(list(self.runners.values()))
         runner.alive, runner.running = False, {}
+
+    def crash(self):
+        """Some jobs take down all that runs on their worker, every time."""
+        for runner in self.runners.values():
+            if any(attempt.job % 9 == 0 for attempt in runner.running.values()):
+                self.take_down(runner)
+
+    def take_down(self, runner):
+        for attempt in list(runner.running.values()):
+            runner.end(attempt.id, "lost")
+            self.crashes[attempt.job] += 1
+        runner.report()
 
     def break_wire(self):
         if self.wires:
@@ -220,6 +249,22 @@ class World:
                 used.update({(node, device): other.booking.share / 1000 for device in devices})
                 used.update({(node, "cpus"): other.booking.cpus / 4000, (node, "memory"): other.booking.memory / 16})
         assert max(used.values()) <= 1, "a GPU, CPU or byte is booked twice"
+        mine = self.files_of(attempt)
+        for other in runner.running.values():
+            if other is not attempt and set(other.nodes) & set(attempt.nodes):
+                theirs = self.files_of(other)
+                for path, name in mine ^ theirs:
+                    wanted = [Path(at) for at, _ in (theirs if (path, name) in mine else mine)]
+                    assert not any(at.is_relative_to(path) or Path(path).is_relative_to(at) for at in wanted), (
+                        "a job sees another's files"
+                    )
+                self.faults["shared mounts"] += mine == theirs != set(POOL_MOUNTS.items())
+
+    def files_of(self, attempt):
+        with self.store.read() as connection:
+            index = connection.scalar(select(schema.attempts.c.task).where(schema.attempts.c.id == attempt.id))
+        files = self.submitted[attempt.job][index]["files"]
+        return {*POOL_MOUNTS.items(), *((path, name) for path, name in files.items() if path.startswith("/"))}
 
     def check_order(self):
         """Judged from the store alone. Each job that was passed must have a worker of its own held for it."""
@@ -233,16 +278,17 @@ class World:
         eligible = [
             job
             for job in jobs.values()
-            if job.status in ("PENDING", "RECOVERING") and all(jobs[id].status == "SUCCEEDED" for id in job.after)
+            if job.status in ("PENDING", "RECOVERING")
+            and (job.paused_until or 0) <= self.now
+            and all(jobs[id].status == "SUCCEEDED" for id in job.after)
         ]
         for attempt in fresh:
             passed = [job for job in eligible if place(job) < place(jobs[attempt.job])]
-            assert all(decode_need(job.need) != decode_need(jobs[attempt.job].need) for job in passed), (
-                "order is broken"
-            )
+            assert all(need_of_row(job) != need_of_row(jobs[attempt.job]) for job in passed), "order is broken"
             used_by_later = {other.worker for other in fresh if place(jobs[other.job]) >= place(jobs[attempt.job])}
             assert len(passed) + len(used_by_later) <= len(self.runners), "a job took a worker that was held"
             assert decode_booking(attempt.booking).cpus > 0
+            assert (jobs[attempt.job].paused_until or 0) <= self.now, "a pause was cut short"
 
     def check_end(self):
         with self.store.read() as connection:
@@ -256,16 +302,19 @@ class World:
             ends = [e.status for e in events if e.job == job.id and e.status not in UNFINISHED]
             assert ends == [job.status], "a job's end is not recorded exactly once"
             if job.status == "SUCCEEDED":
-                assert [a.task for a in mine if a.outcome == "succeeded"] == list(range(self.submitted[job.id]))
-                assert self.successes[job.id] >= self.submitted[job.id], "a job succeeded that never ran"
+                assert [a.task for a in mine if a.outcome == "succeeded"] == list(range(len(self.submitted[job.id])))
+                assert self.successes[job.id] >= len(self.submitted[job.id]), "a job succeeded that never ran"
                 assert job.recoveries == sum(attempt.outcome == "lost" for attempt in mine)
+            elif job.status == "FAILED" and "crashed" in job.reason:
+                assert self.crashes[job.id] >= 3 and job.id % 9 == 0, "a crash was blamed on a neighbour"
+                self.faults["failed by crashes"] += 1
             elif job.status == "FAILED":
                 assert "dependency" in job.reason or mine[-1].outcome == "failed", "a fault was blamed on the job"
             else:
                 assert job.status == "CANCELLED" and (job.id in self.cancelled or "dependency" in job.reason)
 
     def run(self):
-        work = [self.connect, self.deliver, self.speak, self.heal, self.tick, self.finish]
+        work = [self.connect, self.deliver, self.speak, self.heal, self.tick, self.crash, self.finish]
         faults = [self.preempt, self.break_wire, self.restart_scheduler, self.fail_commit]
         steps = work * 4 + [self.deliver, self.speak, self.submit] * 3 + [self.cancel, self.reprioritise] + faults
         for _ in range(200):
@@ -286,7 +335,7 @@ def simulate(seeds):
     taken = Counter()
     for seed in seeds:
         with store.write() as connection:
-            for table in (schema.jobs, schema.attempts, schema.events):
+            for table in (schema.jobs, schema.attempts, schema.events, schema.sweeps):
                 connection.execute(table.delete())
             connection.execute(schema.stack.update().values(last_job=0))
         ids = (f"{number:012x}" for number in range(10**9))

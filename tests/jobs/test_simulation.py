@@ -11,6 +11,13 @@ def test_no_fault_loses_a_job_or_runs_one_twice():
     assert (
         min(taken[kind] for kind in ("preempt", "break_wire", "restart_scheduler", "fail_commit", "recoveries")) > 100
     )
+    assert taken["shared mounts"] and taken["failed by crashes"]
+
+
+def test_the_simulation_notices_jobs_that_see_each_others_files(monkeypatch):
+    monkeypatch.setattr(placement, "dispute", lambda *_: None)
+    with pytest.raises(AssertionError, match="another's files"):
+        simulate(range(50))
 
 
 def test_the_simulation_notices_a_queue_out_of_order(monkeypatch):

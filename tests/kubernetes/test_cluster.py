@@ -271,6 +271,7 @@ def test_a_pod_that_comes_back_is_still_a_loss(cluster):
                 assert (await observed(newcomer, workers[name], Up)).nodes[1] != nodes[name][1]
             down = await observed(infra, workers[name], Down, reason)
             assert (down.survivors, down.restartable) == ([nodes[name][0]], name == "oom")
+            assert down.crashed == (name in ("starved", "oom"))
         async with observer() as newcomer:
             await observed(newcomer, workers["unset"], Down, "StatefulSet")
 
