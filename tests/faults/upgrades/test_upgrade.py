@@ -105,7 +105,7 @@ def test_an_older_stack_opens_whole_and_its_worker_and_jobs_go_on(version, proje
 
         until(lambda: runner.surprises or project.job(5).status == "RUNNING")
         assert runner.surprises == []
-        project.stack.cancel(5)
+        project.stack.cancel(5, all_users=True)
         until(lambda: runner.surprises or not runner.orders)
         assert runner.surprises == []
         ends = [(job.status, job.attempts) for job in project.stack.jobs([3, 4, 5])]
