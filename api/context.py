@@ -80,7 +80,7 @@ class Context:
             if member.label() not in self._told:
                 self._told.add(member.label())
                 cure = '"poolform apply" replaces it' if member.release else "Upgrade it there, and start it again"
-                self.say(f"Note: the scheduler on {member.host} runs an older poolform, and so do new jobs. {cure}.")
+                self.say(f"Note: the scheduler on {member.host} runs an older poolform, also for new jobs. {cure}.")
         self._is_scheduler_current = not renewal.left
         return self._is_scheduler_current
 
