@@ -39,7 +39,10 @@ class PretendNode:
     def states(self):
         return dict(self._states)
 
-    def is_full(self):
+    def condition(self):
+        return {"full": False, "uncollected": {}}
+
+    def lacks_snapshot(self):
         return False
 
     def keep_on(self):
@@ -67,7 +70,7 @@ class PretendNode:
 class PretendLink(LocalLink):
     async def run(self, script, stdin=b""):
         """The only script is the one that starts Ray, and prints its port."""
-        return Output(0, b"1", b"")
+        return Output(0, b'{"ray_port": 1, "outdated": false}', b"")
 
 
 async def workers(context, folder):

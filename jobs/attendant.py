@@ -27,6 +27,7 @@ class Tenant(Protocol):
     unfit: asyncio.Event
 
     def open(self, shape: Shape) -> None: ...
+    def is_idle(self) -> bool: ...
     def close(self) -> None: ...
 
 
@@ -84,8 +85,19 @@ class Attendant:
             pause = 0.2 if time.monotonic() - began > 60 else min(pause * 2, 5)
             await asyncio.sleep(pause)
 
+    async def _upgraded(self, connection: Connection) -> Connection:
+        """A connection to the worker with this version's code, or the same one if it has jobs."""
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(connection.close)
+            if not await self._readiness.upgrade():
+                cleanup.pop_all()
+                return connection
+        return await self._readiness.connect()
+
     async def _serve(self) -> None:
         connection = await self._readiness.connect()
+        if self._readiness.is_outdated:
+            connection = await self._upgraded(connection)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(connection.close)
             # Before the set-up, so that what became of earlier attempts is heard even if that fails.
@@ -97,14 +109,19 @@ class Attendant:
             shape = await self._readiness.set_up(connection)
             self.ready_at = self.ready_at if self.shape else time.monotonic()
             self.shape, self.trouble, self.failures = shape, None, 0
-            if tenant:
+            if self._readiness.is_outdated:
+                self.trouble = "it runs an older poolform, and takes no new job until those that it has are over"
+            elif tenant:
                 tenant.open(shape)
             self._on_change(False)
             alarms = [asyncio.create_task(e.wait()) for e in (connection.closed, *([tenant.unfit] if tenant else ()))]
             for alarm in alarms:
                 cleanup.callback(alarm.cancel)
-            while not (await asyncio.wait(alarms, timeout=_HEARTBEAT, return_when=asyncio.FIRST_COMPLETED))[0]:
+            beat = 1 if self._readiness.is_outdated else _HEARTBEAT
+            while not (await asyncio.wait(alarms, timeout=beat, return_when=asyncio.FIRST_COMPLETED))[0]:
                 await connection.call("ping", patience=2 * _HEARTBEAT)
+                if self._readiness.is_outdated and tenant and tenant.is_idle() and await self._readiness.upgrade():
+                    return
             raise Unreachable("the connection broke" if connection.closed.is_set() else "a node has dropped out")
 
     def stop(self) -> None:

@@ -66,6 +66,9 @@ class Session:
         self._shape = shape
         self._offer()
 
+    def is_idle(self) -> bool:
+        return not self._dispatcher.on(self.name)
+
     def _offer(self) -> None:
         if self._shape and self._dialogue.fit and not self._attendant.complaint:
             worker, expires_at = self._attendant.worker.blueprint, self._attendant.up.expires_at
@@ -142,7 +145,7 @@ class Session:
             job, attempt, self._attendant.worker.blueprint, addresses, up.expires_at, self._now()
         )
         try:
-            await self._connection.launch("start", request, uploads(self._project))
+            await self._connection.launch("start", request, uploads(self._project).fetch)
         except Unreachable:
             raise
         except PoolformError as error:

@@ -15,7 +15,7 @@ from ..worker.agent import Request
 from ..worker.layout import LEAST_ROOM, room
 from ..worker.wire import Channel
 from .bucket import BucketError
-from .uploads import AT_ONCE, Uploads
+from .uploads import AT_ONCE
 
 _LOG_PIECE = 1024**2
 _PATIENCE = 60
@@ -80,13 +80,13 @@ class Connection:
             raise Unreachable(message["error"])
         return message["result"]
 
-    async def launch(self, method: str, request: Request, blobs: Uploads) -> None:
+    async def launch(self, method: str, request: Request, fetch: Callable[[str], bytes | None]) -> None:
         """Calls `start` or `set_up`, after sending whichever of the request's files the worker lacks."""
         while missing := await self.call(method, request, patience=_PATIENCE_WITH_FILES):
             for start in range(0, len(missing), AT_ONCE):
                 names = missing[start : start + AT_ONCE]
                 try:
-                    contents = await asyncio.gather(*(asyncio.to_thread(blobs.fetch, name) for name in names))
+                    contents = await asyncio.gather(*(asyncio.to_thread(fetch, name) for name in names))
                 except BucketError as error:
                     raise Unreachable(str(error)) from None
                 for name, data in zip(names, contents, strict=True):

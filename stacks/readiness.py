@@ -59,6 +59,24 @@ async def halt(link: Link) -> None:
     await _control(link, await link.install(), "halt")
 
 
+async def _runner_port(link: Link, site: Site) -> int | None:
+    if root := link.local_root():
+        with contextlib.suppress(FileNotFoundError):
+            return int((root / "runner.port").read_text())
+        return None
+    path = shlex.quote(f"{site.root}/runner.port")
+    script = f"for i in 1 2 3 4 5 6 7 8 9 10; do [ -f {path} ] && exec cat {path}; sleep 0.3; done; exit 1"
+    output = await link.run(script)
+    return int(output.stdout.split()[-1]) if output.code == 0 else None
+
+
+async def reach(head: Link, worker: WorkerBlueprint) -> Connection:
+    """Connects to a worker's runner as it is, and changes nothing there."""
+    if not (port := await _runner_port(head, await head.install())):
+        raise Unreachable("its runner is not running")
+    return await Connection.open(head, port, worker.token)
+
+
 class Readiness:
     def __init__(
         self,
@@ -72,13 +90,16 @@ class Readiness:
         self._addresses = [node.address for node in nodes] if len(nodes) > 1 else ["127.0.0.1"]
         self._public_addresses = [node.address for node in nodes]
         self._sites: list[Site] = []
+        # Whether it runs an older version's code, because it has jobs that an upgrade would end.
+        self.is_outdated = False
 
     async def connect(self) -> Connection:
         """Has every node run Ray as the blueprint says, and connects to the runner on the head."""
         self._sites = await asyncio.gather(*(link.install() for link in self._links))
-        ray_port = await self._configure(0, None)
-        await asyncio.gather(*(self._configure(rank, ray_port) for rank in range(1, len(self._links))))
-        port = await self._await(self._runner_port, "its runner did not start")
+        ray_port, self.is_outdated = await self._configure(0, None)
+        others = await asyncio.gather(*(self._configure(rank, ray_port) for rank in range(1, len(self._links))))
+        self.is_outdated |= any(is_outdated for _, is_outdated in others)
+        port = await self._await(lambda: _runner_port(self._links[0], self._sites[0]), "its runner did not start")
         connection = await Connection.open(self._links[0], port, self._worker.token)
         try:
             if (await connection.call("hello"))["protocol"] > PROTOCOL:
@@ -89,7 +110,18 @@ class Readiness:
             raise
         return connection
 
-    async def _configure(self, rank: int, ray_port: int | None) -> int:
+    async def upgrade(self) -> bool:
+        """Gives the nodes this version's code, and breaks the connection. Returns False instead if one has work."""
+        nodes = list(zip(self._links, self._sites, strict=True))
+        answers = await asyncio.gather(*(_control(link, site, "idle") for link, site in nodes))
+        if not all(json.loads(answer.splitlines()[-1]) for answer in answers):
+            return False
+        requests = [{"inherit_environment": site.inherit_environment} for site in self._sites]
+        await asyncio.gather(*(_control(*node, "upgrade", each) for node, each in zip(nodes, requests, strict=True)))
+        return True
+
+    async def _configure(self, rank: int, ray_port: int | None) -> tuple[int, bool]:
+        """Returns Ray's port, and whether the node is outdated."""
         site, shape = self._sites[rank], self._worker.offer.shape
         is_tpu = (shape.accelerator or "").startswith("tpu-")
         launch: Launch = {
@@ -112,16 +144,8 @@ class Readiness:
             "inherit_environment": site.inherit_environment,
             "check_gpus": site.check_gpus and bool(launch["gpus"]),
         }
-        return int((await _control(self._links[rank], site, "configure", request)).split()[-1])
-
-    async def _runner_port(self) -> int | None:
-        if root := self._links[0].local_root():
-            path = root / "runner.port"
-            return int(path.read_text()) if path.exists() else None
-        path = shlex.quote(f"{self._sites[0].root}/runner.port")
-        script = f"for i in 1 2 3 4 5 6 7 8 9 10; do [ -f {path} ] && exec cat {path}; sleep 0.3; done; exit 1"
-        output = await self._links[0].run(script)
-        return int(output.stdout.split()[-1]) if output.code == 0 else None
+        answer = json.loads((await _control(self._links[rank], site, "configure", request)).splitlines()[-1])
+        return answer["ray_port"], answer["outdated"]
 
     async def _await(self, probe: Callable[[], Awaitable[T | None]], failure: str) -> T:
         deadline = time.monotonic() + _RAY_PATIENCE
@@ -141,11 +165,15 @@ class Readiness:
         shape = await self._await(measured, "not all of its nodes joined Ray")
         last: Report | None = (await connection.call("hello"))["setup"]
         if not last or (last["tag"], last["outcome"]) != (self._revision.software, "succeeded"):
-            await connection.launch("set_up", self._request(), uploads(self._project))
+            await connection.launch("set_up", self._request(), uploads(self._project).fetch)
             await self._follow_setup(connection)
-        elif self._project.store:
-            # Whoever started it may have handed over before the team had its log.
-            await self._follow_setup(connection)
+        else:
+            if not self.is_outdated:
+                # It runs nothing, but a worker that has just been upgraded learns which files are the pool's.
+                await connection.launch("set_up", self._request(), uploads(self._project).fetch)
+            if self._project.store:
+                # Whoever started it may have handed over before the team had its log.
+                await self._follow_setup(connection)
         return self._worker.offer.shape.model_copy(update=shape)
 
     def _request(self) -> Request:

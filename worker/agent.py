@@ -5,18 +5,37 @@ import errno
 import json
 import os
 import select
-import shutil
 import socket
 import threading
 import time
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
-from . import processes, switch
-from .environment import QUIET_RAY, job_variables
-from .files import Blobs, remove_tree, resolve_target
+from . import artifacts, job_python, outside_mounts, pool_pythons, processes, switch
+from .archive import File
+from .artifacts import POOL, Listing, Rules, Totals, Uncollected, Written, WrittenInPool
+from .environment import QUIET_RAY, RAY_JOB_CONFIG, pool_variables, ray_job_config
+from .files import Blobs, remove_tree
+from .job_home import JobHome, keep_spares
 from .keeper import Orders
-from .layout import LEAST_ROOM, SETUP, Launch, NodeFolder, RankState, ended, is_out_of_room, read_json, room, write_json
+from .layout import (
+    CACHE,
+    LEAST_ROOM,
+    SETUP,
+    WORKDIR,
+    AttemptFolder,
+    Launch,
+    NodeFolder,
+    Peer,
+    RankState,
+    ended,
+    is_out_of_room,
+    read_json,
+    room,
+    write_json,
+)
+from .pool_home import PoolHome
+from .pool_pythons import Pythons
 from .rclone import BucketOrder
 
 _BLOB_LIFETIME = 86400
@@ -27,6 +46,8 @@ class Rank(TypedDict):
     env: dict[str, str]
     # Where this node has each volume, by mount path. Only the pool's set-up has any.
     volumes: dict[str, str]
+    # The name of a manifest of what the earlier tasks of a pipeline wrote, by the paths from the home.
+    inherited: NotRequired[str]
 
 
 class Request(TypedDict):
@@ -45,10 +66,21 @@ class Request(TypedDict):
     buckets: NotRequired[list[BucketOrder]]
     # Whether it gets a home and a working folder of its own.
     private: bool
+    artifacts: NotRequired[Rules | None]
     # Whether `ray.init()` joins the worker's Ray.
     ray: bool
     timeout: float | None
     expiry: tuple[float, float] | None
+
+
+class Condition(TypedDict):
+    full: bool
+    # By attempt: the files that it wrote and that are still only here.
+    uncollected: dict[str, Totals]
+
+
+def manifests_of(request: Request) -> list[str]:
+    return [*request["files"].values(), *(rank["inherited"] for rank in request["ranks"] if "inherited" in rank)]
 
 
 class Agent:
@@ -60,6 +92,11 @@ class Agent:
         self._info: dict[str, Any] = read_json(self._node.info)
         self._base_env: dict[str, str] = json.loads(os.environ["POOLFORM_BASE_ENVIRONMENT"])
         self._blobs = Blobs(self._node.blobs)
+        self._pool = PoolHome(self._node, self._home)
+        self._layers = job_python.Layers(self._node, self._node.root / "layers")
+        self._pythons: Pythons | None = None
+        self._uncollected = Uncollected(self._node)
+        self._moving_files = threading.Lock()
         self._events = os.open(self._node.events, os.O_RDWR | os.O_NONBLOCK)
         self._one_writer = threading.Lock()
         self._pruned_at = time.monotonic()
@@ -80,8 +117,20 @@ class Agent:
             os.read(self._events, 1 << 16)
         return self._node.states() | self._turned_away
 
+    def condition(self) -> Condition:
+        if artifacts.is_short_of_room(self._node.root) and not self._moving_files.locked():
+            threading.Thread(target=self._make_room, daemon=True).start()
+        return {"full": self.is_full(), "uncollected": self._uncollected.totals}
+
     def is_full(self) -> bool:
         return room(self._node.root) < LEAST_ROOM
+
+    def _make_room(self, needed: int = 0) -> None:
+        with self._moving_files, contextlib.suppress(OSError):
+            Blobs(self._node.spares).prune(0)
+            while self._uncollected.totals and artifacts.is_short_of_room(self._node.root, needed):
+                self._uncollected.drop_oldest()
+                self._node.announce()
 
     def wait(self, longest: float) -> None:
         """Returns as soon as an attempt has started or ended."""
@@ -97,6 +146,8 @@ class Agent:
         return self._blobs.missing(manifests)
 
     def put(self, name: str, data: bytes) -> None:
+        if artifacts.is_short_of_room(self._node.root, len(data)):
+            self._make_room(len(data))
         if room(self._node.root) - len(data) < LEAST_ROOM:
             # Half an upload must not keep the disk full. Whatever is needed again is sent again.
             self._blobs.prune(0)
@@ -108,7 +159,7 @@ class Agent:
         folder = self._node.attempt(request["id"])
         if not folder.state() and request["id"] not in self._turned_away:
             state: RankState = {"phase": "prepared", "nodes": [r["node"] for r in request["ranks"]]}
-            state["tag"] = request["tag"]
+            state["tag"], state["artifacts"] = request["tag"], bool(request.get("artifacts"))
             remove_tree(folder.path)
             try:
                 folder.path.mkdir()
@@ -127,7 +178,7 @@ class Agent:
     def _laid_out(self, request: Request, rank: int, state: RankState) -> RankState:
         was_full = self.is_full()
         try:
-            self._lay_out(request, request["ranks"][rank], self._node.attempt(request["id"]).path)
+            self._lay_out(request, request["ranks"][rank], self._node.attempt(request["id"]))
         except OSError as error:
             if was_full and is_out_of_room(error) and request["id"] != SETUP:
                 # That is the worker's fault, not the job's.
@@ -135,90 +186,98 @@ class Agent:
             return ended(state, "failed_setup", detail=f"its files cannot be put in place: {error}")
         return state
 
-    def _lay_out(self, request: Request, rank: Rank, folder: Path) -> None:
+    def _lay_out(self, request: Request, rank: Rank, folder: AttemptFolder) -> None:
         if request["id"] == SETUP:
-            processes.kill_all(lambda: processes.marked(folder))
-            return self._lay_out_pool(request, rank)
+            processes.kill_all(lambda: processes.marked(folder.path))
+            for note in self._pool.lay_out(request["files"], rank["volumes"]):
+                folder.say(note)
+            return
         if request["ray"]:
             # `ray.init()` joins the cluster that this file names. A job's own `ray start` writes over it.
-            (folder / "ray").mkdir()
+            (folder.path / "ray").mkdir()
             port = self._launch.get("ray_port", self._info["ray_port"])
-            (folder / "ray/ray_current_cluster").write_text(f"{self._launch['addresses'][0]}:{port}")
+            (folder.path / "ray/ray_current_cluster").write_text(f"{self._launch['addresses'][0]}:{port}")
+        self._pool.repair()
+        self._pythons = self._layers.make(folder.pythons, reusable=True)
         if request["private"]:
-            home = folder / "home"
-            home.mkdir()
-            own = {"~/sky_workdir", *request["files"], *(bucket["path"] for bucket in request.get("buckets", ()))}
-            for entry in self._home.iterdir():
-                if f"~/{entry.name}" not in own:
-                    (home / entry.name).symlink_to(entry)
-            if "~/sky_workdir" not in request["files"]:
-                shutil.copytree(self._home / "sky_workdir", home / "sky_workdir", symlinks=True)
-            for target, manifest in sorted(request["files"].items()):
-                self._blobs.unpack(manifest, resolve_target(target, home))
-        return None
+            self._lay_out_home(request, rank, folder, self._pythons)
 
-    def _lay_out_pool(self, request: Request, rank: Rank) -> None:
-        """Replaces the files and links of the last revision, and leaves what jobs have written."""
-        record = self._node.root / "placed.json"
-        for path in map(Path, read_json(record) or ()):
-            if path.is_symlink() or path.is_file():
-                path.unlink()
-        placed: list[Path] = []
-        try:
-            for target, source in rank["volumes"].items():
-                if (link := resolve_target(target, self._home)) != Path(source):
-                    link.parent.mkdir(parents=True, exist_ok=True)
-                    with contextlib.suppress(OSError):
-                        link.rmdir()
-                    link.symlink_to(source)
-                    placed.append(link)
-            for target, manifest in sorted(request["files"].items()):
-                placed += self._blobs.unpack(manifest, resolve_target(target, self._home))
-        finally:
-            # What was copied onto a volume is data from then on, and is never deleted.
-            mounts = [resolve_target(target, self._home) for target in rank["volumes"]]
-            write_json(record, [str(path) for path in placed if not any(m in path.parents for m in mounts)])
+    def _lay_out_home(self, request: Request, rank: Rank, folder: AttemptFolder, pythons: Pythons) -> None:
+        home = JobHome(self._node, self._pool, folder)
+        inside = {target[2:]: manifest for target, manifest in request["files"].items() if target.startswith("~/")}
+        buckets = {bucket["path"][2:] for bucket in request.get("buckets", ()) if bucket["path"].startswith("~/")}
+        home.make(inside, buckets, rank.get("inherited"))
+        job_python.follow_home(folder.pythons, pythons, self._home.resolve(), folder.home)
+        if outside := {target: manifest for target, manifest in request["files"].items() if target.startswith("/")}:
+            outside_mounts.attach(self._node, folder, outside)
+        if rules := request.get("artifacts"):
+            artifacts.save_rules(folder, rules)
+
+    def lacks_snapshot(self) -> bool:
+        return not self._pool.snapshot.exists()
+
+    def adopt(self, request: Request, rank: int) -> None:
+        """Takes over the result of a set-up that an older version ran."""
+        if self.lacks_snapshot():
+            env = self._variables(request, rank, 0)
+            write_json(self._node.attempt(SETUP).orders, {"cwd": str(self._home / WORKDIR), "env": env})
+            self._pool.adopt(request["files"], request["ranks"][rank]["volumes"], env | request["secrets"])
 
     def start(self, request: Request, rank: int, master_port: int) -> None:
+        folder = self._node.attempt(request["id"])
         if request["id"] in self._turned_away:
             return
-        folder = self._node.attempt(request["id"]).path
-        home = folder / "home" if request["private"] else self._home
-        python = job_variables(
-            self._base_env | self._launch["envs"], self._node.environment, self._launch["prefer_image_python"]
-        )
-        shared = {"MASTER_PORT": str(master_port)} | request["env"]
-        own = {"HOME": str(home), processes.MARK: str(folder)}
-        env = python | self._ray_env(request, shared) | shared | request["ranks"][rank]["env"]
-        # For a shell that wants to see what the job sees.
+        env = self._variables(request, rank, master_port)
+        cwd = f"{env['HOME']}/{WORKDIR}"
         with contextlib.suppress(OSError):
-            write_json(folder / "orders.json", {"cwd": str(home / "sky_workdir"), "env": env | {"HOME": str(home)}})
+            write_json(folder.orders, {"cwd": cwd, "env": env, "task_env": request["env"]})
+        addresses, is_job = self._launch["addresses"], request["id"] != SETUP
+        has_peers = is_job and len(addresses) > 1 and (request["ray"] or len(request["ranks"]) > 1)
         orders: Orders = {
             "setup": request["setup"],
             "run": request["run"],
-            "cwd": str(home / "sky_workdir"),
-            "env": env | request["secrets"] | own,
+            "cwd": cwd,
+            "env": env | request["secrets"] | {"HOME": env["HOME"], processes.MARK: str(folder.path)},
             "timeout": request["timeout"],
             "expiry": request["expiry"],
-            "linger": request["id"] == SETUP,
+            "linger": not is_job,
+            "buckets": request.get("buckets", []),
+            "secrets": list(request["secrets"]),
+            "private": request["private"],
+            "address": addresses[self._launch["rank"]] if has_peers else None,
         }
-        orders["buckets"] = request.get("buckets", [])
         self._tell_daemon({"start": request["id"], "orders": orders})
 
-    def _ray_env(self, request: Request, shared: dict[str, str]) -> dict[str, str]:
+    def _variables(self, request: Request, rank: int, master_port: int) -> dict[str, str]:
+        """All but the secrets."""
+        folder = self._node.attempt(request["id"])
+        home = folder.home if request["private"] else self._home
+        env = pool_variables(self._base_env | self._launch["envs"], self._node, self._launch["prefer_image_python"])
+        env |= self._ray_env(request) | {"MASTER_PORT": str(master_port)} | request["env"]
+        env |= request["ranks"][rank]["env"] | {"HOME": str(home)}
+        if request["id"] == SETUP:
+            return env
+        pythons = self._pythons or pool_pythons.load(self._node)
+        own = job_python.variables(self._node, pythons, folder.pythons, env["PATH"])
+        # Hugging Face keeps a login in its download cache, where the next person's job would find it.
+        if "HF_HOME" not in env and not os.path.exists(f"{home}/{CACHE}/huggingface/token"):
+            own["HF_TOKEN_PATH"] = f"{folder.path}/huggingface/token"
+        return env | {name: value for name, value in own.items() if name == "PATH" or name not in request["env"]}
+
+    def _ray_env(self, request: Request) -> dict[str, str]:
         env = QUIET_RAY | {"RAY_TMPDIR": f"{self._info['short']}/attempts/{request['id']}"}
         if self._launch["addresses"][0] == "127.0.0.1":
             env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
         if request["ray"]:
-            # Tasks run in the job's Python, not ours. Secrets stay out: Ray puts these on its command lines.
-            runtime_env = {"py_executable": "python", "env_vars": shared}
             env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(self._node.token)}
-            env["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": runtime_env})
-            env["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"
+            env |= {RAY_JOB_CONFIG: ray_job_config(request["id"], None), "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}
         return env
 
-    def release(self, id: str) -> None:
-        self._node.attempt(id).go.touch()
+    def release(self, id: str, peers: list[Peer | None]) -> None:
+        write_json(self._node.attempt(id).go, peers)
+
+    def dismiss(self, id: str) -> None:
+        self._node.attempt(id).over.touch()
 
     def cancel(self, id: str, nodes: list[int]) -> None:
         if id in self._turned_away or (self.is_full() and not self._node.attempt(id).state()):
@@ -229,14 +288,39 @@ class Agent:
     def read_log(self, id: str, offset: int, size: int) -> bytes:
         return self._node.attempt(id).read_log(offset, size)
 
+    def _written(self, id: str) -> Written:
+        return WrittenInPool(self._node, self._pool.snapshot) if id == POOL else self._uncollected.written_by(id)
+
+    def list_files(self, id: str) -> Listing:
+        with self._moving_files:
+            return self._written(id).listing()
+
+    def read_files(self, id: str, spans: list[tuple[str, int, int]]) -> list[bytes | str]:
+        with self._moving_files:
+            return self._written(id).read(spans)
+
+    def mark_collected(self, id: str, files: list[File]) -> None:
+        with self._moving_files, contextlib.suppress(OSError):
+            self._written(id).mark_collected(files)
+            self._uncollected.recount(id)
+
     def forget(self, id: str) -> None:
         self._turned_away.pop(id, None)
         folder = self._node.attempt(id)
         if (state := folder.state()) and state["phase"] == "ended":
+            if id != SETUP and folder.joined.exists():
+                processes.kill_all(lambda: processes.marked(folder.path))
+            self._layers.take_back(folder.pythons)
+            if folder.home.exists():
+                outside_mounts.release(self._node, folder)
+                keep_spares(self._node, folder)
+                with self._moving_files:
+                    self._uncollected.keep(folder)
             remove_tree(folder.path)
         if time.monotonic() > self._pruned_at + 3600:
             self._pruned_at = time.monotonic()
             self._blobs.prune(_BLOB_LIFETIME)
+            Blobs(self._node.spares).prune(_BLOB_LIFETIME)
 
     def _tell_daemon(self, command: dict[str, Any]) -> None:
         with self._one_writer:

@@ -1,6 +1,6 @@
 """Starting, configuring and halting a node. Every step can be repeated, and runs under a lock on the node.
 
-On a remote node: `python -m poolform.worker.control configure ROOT` with JSON on standard input, or `… halt ROOT`.
+On a remote node: `python -m poolform.worker.control configure|idle|upgrade|halt ROOT`, with JSON on standard input.
 """
 
 import contextlib
@@ -17,11 +17,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Generator
 from pathlib import Path
 
 from . import environment, mounts, processes
-from .layout import Launch, NodeFolder, read_json, write_json
+from .environment import code_digest
+from .files import remove_tree
+from .layout import SETUP, Launch, NodeFolder, locked, read_json, write_json
+from .pool_home import furnish
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:/usr/local/cuda/bin:/opt/homebrew/bin"
 
@@ -30,11 +32,8 @@ class NodeError(Exception):
     """Why this node cannot be a worker, in words for the user."""
 
 
-@contextlib.contextmanager
-def _locked(node: NodeFolder) -> Generator[None]:
-    with (node.root / "control.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _locked(node: NodeFolder) -> contextlib.AbstractContextManager[None]:
+    return locked(node.root / "control.lock")
 
 
 def boot(root: Path, inherit_environment: bool = False) -> int:
@@ -46,30 +45,68 @@ def boot(root: Path, inherit_environment: bool = False) -> int:
         if pid := node.daemon_pid():
             return pid
         _end_processes(node)
-        for folder in (node.attempts, node.blobs):
-            folder.mkdir(exist_ok=True)
         for pipe in (node.commands, node.events):
             pipe.unlink(missing_ok=True)
             os.mkfifo(pipe, 0o600)
         # Ray's sockets must have paths of at most 107 bytes, which only a link in /tmp can promise.
         short = f"/tmp/pf-{secrets.token_hex(4)}"
-        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": short, "prefix": sys.prefix}
+        info = (read_json(node.info) or {"ray_port": _quiet_port()}) | {"short": short}
         write_json(node.info, info | {"pid": None})
         os.symlink(root, short)
-        with node.daemon_lock.open("w") as lock, node.log.open("wb") as log:
+        with node.daemon_lock.open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            started = subprocess.check_output(
-                [sys.executable, "-P", "-m", f"{__package__}.daemon", str(root), str(lock.fileno())],
-                cwd=root,
-                env=daemon_environment(root, inherit_environment),
-                stdin=subprocess.DEVNULL,
-                stderr=log,
-                pass_fds=[lock.fileno()],
-                start_new_session=True,
-                umask=0o022,
-            )
-        write_json(node.info, info | {"pid": int(started)})
-        return int(started)
+            return _start_daemon(node, lock.fileno(), inherit_environment)
+
+
+def _start_daemon(node: NodeFolder, lock: int, inherit_environment: bool) -> int:
+    for folder in (node.attempts, node.blobs, node.spares):
+        folder.mkdir(exist_ok=True)
+    _build_environment(node)
+    with node.log.open("wb") as log:
+        started = subprocess.check_output(
+            [sys.executable, "-P", "-m", f"{__package__}.daemon", str(node.root), str(lock)],
+            cwd=node.root,
+            env=daemon_environment(node.root, inherit_environment),
+            stdin=subprocess.DEVNULL,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+            umask=0o022,
+        )
+    write_json(node.info, read_json(node.info) | {"pid": int(started), "prefix": sys.prefix, "code": code_digest()})
+    return int(started)
+
+
+def _build_environment(node: NodeFolder) -> None:
+    """`setup` must run again if what it installed is for another Python, or names a folder that has been moved."""
+    if node.environment.exists() and not environment.was_made_here(node):
+        remove_tree(node.environment)
+    if not environment.build(node):
+        remove_tree(node.attempt(SETUP).path)
+
+
+def is_outdated(node: NodeFolder) -> bool:
+    info = read_json(node.info)
+    return info.get("code") != code_digest() or not os.path.exists(info["prefix"])
+
+
+def is_idle(node: NodeFolder) -> bool:
+    return all(state["phase"] == "ended" for state in node.states().values())
+
+
+def upgrade(root: Path, inherit_environment: bool) -> None:
+    """Swaps an idle node's daemon and Ray for this code's. The servers and mounts of the pool's set-up stay."""
+    node = NodeFolder(root)
+    with _locked(node):
+        if not ((pid := node.daemon_pid()) and is_outdated(node) and is_idle(node)):
+            return
+        with (successor := node.daemon_lock.with_suffix(".new")).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            # So that the node never looks dead, for which it would be replaced.
+            successor.replace(node.daemon_lock)
+            processes.kill_all(lambda: processes.in_group(pid))
+            node.runner_port.unlink(missing_ok=True)
+            _start_daemon(node, lock.fileno(), inherit_environment)
 
 
 def daemon_environment(root: Path, inherit: bool) -> dict[str, str]:
@@ -95,15 +132,7 @@ def configure(root: Path, launch: Launch) -> int:
     """Has the daemon run Ray this way. Returns the port that Ray has if this node is the head."""
     node = NodeFolder(root)
     with _locked(node):
-        # A node keeps the Python and Ray that it was started with, so an upgrade changes nothing under its jobs.
-        prefix = read_json(node.info).get("prefix", sys.prefix)
-        if prefix == sys.prefix or not (Path(prefix).exists() and environment.is_built(node.environment)):
-            environment.build(node.environment)
-        home = node.home(launch)
-        for folder in ("sky_workdir", ".cache"):
-            (home / folder).mkdir(parents=True, exist_ok=True)
-        if not launch["home"]:
-            environment.quieten_ray(home)
+        furnish(node.home(launch))
         if read_json(node.launch) != launch:
             node.token.write_text(launch["token"])
             write_json(node.launch, launch)
@@ -157,11 +186,16 @@ def main() -> None:
         if verb == "halt":
             return halt(root)
         request = json.load(sys.stdin)
+        if verb == "idle":
+            return print(json.dumps(is_idle(NodeFolder(root))))
+        if verb == "upgrade":
+            return upgrade(root, request["inherit_environment"])
         if request["check_gpus"]:
             check_gpus(request["launch"]["gpus"])
         if request["start_daemon"]:
             boot(root, request["inherit_environment"])
-        return print(configure(root, request["launch"]))
+        port = configure(root, request["launch"])
+        return print(json.dumps({"ray_port": port, "outdated": is_outdated(NodeFolder(root))}))
     except (NodeError, OSError) as error:
         sys.exit(str(error))
 

@@ -15,9 +15,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from . import processes, switch
+from . import outside_mounts, processes, switch
 from .keeper import CANCEL, Keeper, Orders
 from .layout import NodeFolder, Outcome, RankState, ended, note_exception, read_json
+from .overlays import WriteBack
 
 
 class Daemon:
@@ -87,7 +88,7 @@ class Daemon:
         state = folder.state()
         if not state or state["phase"] != "prepared":
             return None
-        state["phase"] = "setup" if orders["setup"] else "run"
+        state["phase"] = "setup" if orders["setup"] or (len(state["nodes"]) > 1 and not orders["linger"]) else "run"
         folder.write(state)
         # Held back until the keeper has its handlers, so that an early cancel cannot kill it.
         signal.pthread_sigmask(signal.SIG_BLOCK, {CANCEL})
@@ -104,10 +105,13 @@ class Daemon:
         try:
             os.setsid()
             signal.set_wakeup_fd(-1)
-            fcntl.flock(os.open(self._node.keepers_lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+            fcntl.flock(lock := os.open(self._node.keepers_lock, os.O_RDONLY | os.O_CREAT, 0o600), fcntl.LOCK_SH)
             for descriptor in self._own_descriptors:
                 os.close(descriptor)
-            Keeper(self._node.attempt(id), state, orders, self._alive).run()
+            (keeper := Keeper(self._node.attempt(id), state, orders, self._alive)).run()
+            os.close(lock)
+            if orders["linger"] and not os.fork():
+                keeper.log_what_lingers()
         except BaseException:
             note_exception()
         finally:
@@ -123,13 +127,16 @@ class Daemon:
             folder.write({"phase": "prepared", "nodes": nodes})
         return self._end(id, "cancelled")
 
-    def _end(self, id: str, outcome: Outcome, detail: str = "") -> None:
+    def _end(self, id: str, outcome: Outcome, detail: str = "", crashed: bool = False) -> None:
         """Records the end of an attempt whose keeper did not."""
         folder = self._node.attempt(id)
         if (state := folder.state()) and state["phase"] != "ended":
             if state["phase"] != "prepared":
                 processes.kill_all(lambda: processes.marked(folder.path))
-            folder.write(ended(state, outcome, detail=detail))
+            with contextlib.suppress(OSError):
+                outside_mounts.release(self._node, folder)
+                WriteBack(folder).run(final=True)
+            folder.write({**ended(state, outcome, detail=detail), "crashed": crashed})
         self._announce()
 
     def _announce(self) -> None:
@@ -138,8 +145,10 @@ class Daemon:
 
     def _reap(self) -> None:
         for pid in list(self._keepers):
-            if os.waitpid(pid, os.WNOHANG)[0]:
-                self._end(self._keepers.pop(pid), "lost")
+            if (child := os.waitpid(pid, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(child[1])
+                how = f"was killed by signal {-code}" if code < 0 else "failed"
+                self._end(self._keepers.pop(pid), "lost", f"the process that watches it on its node {how}", code < 0)
         if self._ray and self._ray.poll() is not None:
             self._stop_ray()
 

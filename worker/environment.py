@@ -1,12 +1,25 @@
-"""The Python environment that `setup` and jobs use: their own to change, with Ray, pip and uv lent by ours."""
+"""The pool's Python, which its `setup` installs into, with Ray, pip and uv lent by ours; and the node's shims."""
 
+import contextlib
+import functools
+import hashlib
 import importlib.metadata
+import json
 import shlex
 import shutil
+import site
 import sys
 import sysconfig
 import venv
 from pathlib import Path
+
+from .layout import NodeFolder, Peer
+from .processes import MARK
+
+RAY_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+RAY_MARKER = "ray_bootstrap_config.yaml"
+_TOOLS = Path(__file__).with_name("tools.py")
+_RUN_MODULE = f"runpy.run_module('{__package__}.' + sys.argv[0], run_name='__main__')"
 
 # Without these, Ray reports usage even when told not to, and asks a public DNS server for its own address.
 QUIET_RAY = {
@@ -15,43 +28,57 @@ QUIET_RAY = {
     "RAY_USAGE_STATS_PROMPT_ENABLED": "0",
 }
 
-# `conda activate` works only as a function of the shell, which this one becomes at its first use.
-CONDA_FUNCTION = (
-    "declare -F conda >/dev/null || conda() { local base; base=$(command conda info --base) || return; "
-    'unset -f conda; . "$base/etc/profile.d/conda.sh"; conda "$@"; }'
-)
+# Finds the next uv on the path. For `--system`, uv would pass over every virtual environment and aim at /usr.
+_UV_SHIM = """#!/usr/bin/env bash
+while read -r uv && [ "$uv" -ef "$0" ]; do :; done <<<"$(type -aP uv)"
+# A conda environment that the job has activated comes before the job's own Python.
+[[ ${CONDA_SHLVL:-0} = 0 || $VIRTUAL_ENV != "${POOLFORM_PYTHONS:-none}"/* ]] || unset VIRTUAL_ENV
+if [[ " $* " = *" pip "* && (" $* " = *" --system "* || -n $UV_SYSTEM_PYTHON) ]]; then
+    export UV_PYTHON=${UV_PYTHON:-$(type -P python)}
+fi
+exec "$uv" "$@"
+"""
 
 
 def quieten_ray(home: Path) -> None:
     """Where Ray finds this file, it does not probe the clouds' metadata servers."""
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / RAY_MARKER).write_text("{}\n")
 
 
-def job_variables(base: dict[str, str], folder: Path, prefer_image_python: bool) -> dict[str, str]:
-    """`base`, with the environment in `folder` on the path."""
-    env = {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | base
+def ray_job_config(attempt: str, peer: Peer | None) -> str:
+    """Has `ray_task` start a job's tasks. Variables stay out of this: Ray would put them on its command lines."""
+    launcher = f'"${MARK}"/{NodeFolder(Path()).launcher}'
+    command = f"{launcher} {shlex.join(['ray_task', 'run', attempt, json.dumps(peer)])}"
+    return json.dumps({"runtime_env": {"py_executable": command}})
+
+
+def pool_variables(base: dict[str, str], node: NodeFolder, prefer_image_python: bool) -> dict[str, str]:
+    """`base`, with the pool's Python on the path."""
+    env, folder = {"PYTHONUNBUFFERED": "1", "PIP_DISABLE_PIP_VERSION_CHECK": "1"} | base, node.environment
     # uv should trust what the machine trusts, but a bare image may have no certificates.
     if Path("/etc/ssl/certs/ca-certificates.crt").exists():
         env.setdefault("UV_SYSTEM_CERTS", "1")
     # Last, so that the machine's own conda wins.
     env["PATH"] += f":{folder}/fallback"
     if prefer_image_python:
-        return env | {"PATH": f"{env['PATH']}:{folder}/bin"}
-    return env | {"PATH": f"{folder}/bin:{env['PATH']}", "VIRTUAL_ENV": str(folder)}
+        return env | {"PATH": f"{node.shims}:{env['PATH']}:{folder}/bin"}
+    return env | {"PATH": f"{node.shims}:{folder}/bin:{env['PATH']}", "VIRTUAL_ENV": str(folder)}
 
 
-def is_built(folder: Path) -> bool:
-    return (folder / "built-from").exists()
-
-
-def build(folder: Path) -> None:
-    """Takes milliseconds and needs no network. What the user has installed is kept."""
+def build(node: NodeFolder) -> bool:
+    """Takes milliseconds and needs no network. Returns whether what the pool had installed is still there."""
+    folder = node.environment
     stamp = folder / "built-from"
-    source = f"{sys.executable} {importlib.metadata.version('ray')}"
+    source = f"{sys.executable} {code_digest()}"
     if stamp.exists() and stamp.read_text() == source:
-        return
+        return True
     import uv
 
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+    is_kept = packages.exists()
+    for link in folder.glob("bin/python*"):
+        if link.is_symlink():
+            link.unlink()
     venv.EnvBuilder(symlinks=True).create(folder)
     # Outside the environment, so that pip installs over these and never uninstalls them.
     lent = folder.with_name("lent-packages")
@@ -59,23 +86,51 @@ def build(folder: Path) -> None:
     lent.mkdir()
     for name, source_path in _top_level_paths(["ray", "pip"]).items():
         (lent / name).symlink_to(source_path)
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
     (packages / "lent-packages.pth").write_text(f"{lent}\n")
 
-    python = shlex.quote(str(folder / "bin/python"))
-    tools = str(Path(__file__).with_name("tools.py"))
-    commands = {
-        "bin/pip": f"{python} -m pip",
-        "bin/pip3": f"{python} -m pip",
-        "bin/ray": f"{python} -m ray.scripts.scripts",
-        "bin/uv": shlex.quote(uv.find_uv_bin()),
-        "fallback/conda": shlex.join([sys.executable, "-I", tools, "run", str(folder.parent), "conda"]),
+    def running(*words: str | Path) -> str:
+        return f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n'
+
+    def module(name: str) -> str:
+        start = f"#!/bin/sh\n'''exec' {shlex.quote(f'{folder}/bin/python')} \"$0\" \"$@\"\n' '''"
+        return f"{start}\nimport runpy\nrunpy.run_module({name!r}, run_name='__main__', alter_sys=True)\n"
+
+    # Isolated from the job's variables and home, which is why it is told where our own packages are.
+    start = "import runpy, site, sys; [site.addsitedir(p) for p in {}]; sys.argv.pop(0); " + _RUN_MODULE
+    ours = (sys.executable, "-I", "-c", start.format([site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)))
+    programs = {
+        folder / "bin/pip": module("pip"),
+        folder / "bin/pip3": module("pip"),
+        folder / "bin/ray": module("ray.scripts.scripts"),
+        folder / "bin/uv": running(uv.find_uv_bin()),
+        folder / "fallback/conda": running(sys.executable, "-I", _TOOLS, "run", node.root, "conda"),
+        node.shims / "uv": _UV_SHIM,
+        **{node.shims / name: running(*ours, "ssh", name) for name in ("ssh", "scp", "sftp")},
+        node.launcher: running(*ours),
     }
-    (folder / "fallback").mkdir(exist_ok=True)
-    for name, command in commands.items():
-        (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-        (folder / name).chmod(0o755)
+    for path, text in programs.items():
+        path.parent.mkdir(exist_ok=True)
+        path.unlink(missing_ok=True)
+        path.write_text(text)
+        path.chmod(0o755)
     stamp.write_text(source)
+    return is_kept
+
+
+def was_made_here(node: NodeFolder) -> bool:
+    """False in a copy of the node's folder, whose scripts name the original."""
+    with contextlib.suppress(OSError):
+        for link in node.environment.glob("lib/*/site-packages/lent-packages.pth"):
+            return Path(link.read_text().strip()).parent.samefile(node.root)
+    return False
+
+
+@functools.cache
+def code_digest() -> str:
+    """Tells this version of the node's code, and of Ray, from any other."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    code = b"".join(file.name.encode() + file.read_bytes() for file in files)
+    return hashlib.sha256(code + importlib.metadata.version("ray").encode()).hexdigest()[:12]
 
 
 def _top_level_paths(distributions: list[str]) -> dict[str, Path]:

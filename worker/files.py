@@ -4,16 +4,20 @@ A manifest is a blob of JSON that lists a folder. A file is a list of chunks, so
 """
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NotRequired, TypedDict
+
+from .credentials import is_credential
 
 
 class Entry(TypedDict):
@@ -22,8 +26,11 @@ class Entry(TypedDict):
     chunks: NotRequired[list[str]]
     executable: NotRequired[bool]
     link: NotRequired[str]
+    # Permission bits, and nanoseconds since the epoch.
     mode: NotRequired[int]
     mtime: NotRequired[int]
+    # Of a file whose chunks hold other files too: where in the first it begins, and its size.
+    span: NotRequired[tuple[int, int]]
 
 
 # By path within the folder. A single file has the path "".
@@ -50,7 +57,7 @@ class Blobs:
     def touch(self, name: str) -> bool:
         """Marks a blob as used just now. False if it is not here."""
         try:
-            os.utime(f"{self.folder}/{name}")
+            os.utime(self.folder / name)
         except FileNotFoundError:
             return False
         return True
@@ -74,31 +81,80 @@ class Blobs:
                 if path.name not in kept and path.stat().st_mtime < time.time() - unused_for:
                     path.unlink()
 
-    def unpack(self, name: str, target: Path) -> list[Path]:
-        """Writes a manifest's files under `target`, beside what is there. Returns the files and links it wrote."""
-        written: list[Path] = []
-        manifest = self.manifest(name)
-        make_folder(target.parent if manifest.get("") else target)
-        for relative, entry in sorted(manifest.items()):
-            path = target / relative
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if "chunks" not in entry and "link" not in entry:
-                if not path.is_dir():
-                    path.unlink(missing_ok=True)
-                    path.mkdir()
-                continue
-            if path.is_dir() and not path.is_symlink():
-                path.rmdir()
-            path.unlink(missing_ok=True)
-            written.append(path)
-            if "link" in entry:
-                path.symlink_to(entry["link"])
-                continue
-            with path.open("wb") as file:
-                file.writelines(map(self.get, entry.get("chunks", ())))
-            if entry.get("executable"):
-                path.chmod(0o755)
-        return written
+    def write(self, entry: Entry, path: Path) -> None:
+        """Makes the file or link of an entry, at a path that is free."""
+        if "link" in entry:
+            return path.symlink_to(entry["link"])
+        mode = entry.get("mode") or (0o600 if is_credential(str(path)) else 0o644) | 0o111 * entry.get("executable", 0)
+        with path.open("xb") as file:
+            os.fchmod(file.fileno(), mode)
+            file.writelines(self._content(entry))
+        if "mtime" in entry:
+            os.utime(path, ns=(entry["mtime"], entry["mtime"]))
+        return None
+
+    def _content(self, entry: Entry) -> Iterator[bytes]:
+        start, left = entry.get("span", (0, sys.maxsize))
+        for name in entry.get("chunks", ()):
+            with (self.folder / name).open("rb") as chunk:
+                yield (data := os.pread(chunk.fileno(), min(left, os.fstat(chunk.fileno()).st_size), start))
+            start, left = 0, left - len(data)
+
+
+def is_folder(entry: Entry) -> bool:
+    return "chunks" not in entry and "link" not in entry
+
+
+def fingerprint(status: os.stat_result) -> list[int]:
+    """Differs once a file has been written to. It is a list, as it would be after a trip through JSON."""
+    return [status.st_size, status.st_mtime_ns]
+
+
+def status_of(path: Path | str) -> os.stat_result | None:
+    """None if nothing is there. Links are not followed."""
+    try:
+        return os.lstat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def children(folder: Path | str) -> list[tuple[str, os.stat_result]]:
+    """Names and statuses, less what vanishes while it is being read."""
+    try:
+        names = os.listdir(folder)
+        return [(name, status) for name in names if (status := status_of(f"{folder}/{name}"))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except PermissionError:
+        try:
+            # A job may have locked its own folder.
+            os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
+        except PermissionError:
+            return []
+        return children(folder)
+
+
+def walk(root: Path, enter: Callable[[str], bool] = lambda _: True) -> Iterator[tuple[str, os.stat_result]]:
+    """All that is under `root`, by relative path, each folder before its content. It follows no link or mount."""
+    top, waiting = status_of(root), [""]
+    while top and waiting:
+        prefix = waiting.pop()
+        for name, status in children(f"{root}/{prefix}"):
+            if not stat.S_ISDIR(status.st_mode):
+                yield prefix + name, status
+            elif status.st_dev == top.st_dev and enter(prefix + name):
+                yield prefix + name, status
+                waiting.append(f"{prefix}{name}/")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(f"{folder}/")
+
+
+def set_aside(path: Path) -> Path:
+    """Renames `results.csv` to `results.kept.csv`, or to the next such name that is free."""
+    names = (f"{path.stem}.kept{number if number > 1 else ''}{path.suffix}" for number in itertools.count(1))
+    return path.rename(next(other for name in names if not os.path.lexists(other := path.with_name(name))))
 
 
 def resolve_target(target: str, home: Path) -> Path:
@@ -136,14 +192,17 @@ def _with_sudo(refusal: PermissionError, *command: str | Path) -> None:
         raise refusal
 
 
-def remove_tree(folder: Path) -> None:
-    """Deletes a folder even if a job made parts of it read-only. Links are not followed."""
-    if folder.is_symlink():
-        folder.unlink()
-    shutil.rmtree(folder, ignore_errors=True)
-    if folder.exists():
-        for parent, names, _ in os.walk(folder):
-            for path in (Path(parent, name) for name in names):
-                if not path.is_symlink():
-                    path.chmod(stat.S_IRWXU)
-        shutil.rmtree(folder)
+def remove_tree(path: Path) -> None:
+    """Deletes whatever is there, even if a job made parts of it read-only. Links are not followed."""
+    if not (status := status_of(path)):
+        return
+    if not stat.S_ISDIR(status.st_mode):
+        path.unlink(missing_ok=True)
+        return
+    shutil.rmtree(path, ignore_errors=True)
+    if path.exists():
+        path.chmod(stat.S_IRWXU)
+        for relative, status in walk(path):
+            if stat.S_ISDIR(status.st_mode):
+                (path / relative).chmod(stat.S_IRWXU)
+        shutil.rmtree(path)

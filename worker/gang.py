@@ -1,9 +1,9 @@
 """What the states of an attempt's ranks mean for the attempt."""
 
 from collections.abc import Sequence
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
-from .layout import Outcome, RankState
+from .layout import Outcome, Phase, RankState
 
 # A lost node explains any failure that it caused on the others, and a failure explains the cancels that follow.
 _PRECEDENCE: tuple[Outcome, ...] = ("lost", "expired", "timeout", "failed_setup", "failed", "cancelled", "succeeded")
@@ -20,6 +20,9 @@ class Report(TypedDict):
     # Seconds, so that the clocks of node and scheduler need not agree.
     ended_ago: float
     log_sizes: list[int]
+    note: NotRequired[str]
+    crashed: NotRequired[bool]
+    artifacts: NotRequired[bool]
 
 
 def report(id: str, ranks: Sequence[RankState | None], now: float) -> Report:
@@ -30,7 +33,7 @@ def report(id: str, ranks: Sequence[RankState | None], now: float) -> Report:
         "id": id,
         "tag": next((rank["tag"] for rank in known if "tag" in rank), ""),
         "nodes": next((rank["nodes"] for rank in known if rank["nodes"]), []),
-        "phase": "running" if "run" in phases and "prepared" not in phases else "starting",
+        "phase": "running" if phases & {"run", "done"} and "prepared" not in phases else "starting",
         "outcome": None,
         "code": None,
         "detail": "",
@@ -49,6 +52,9 @@ def report(id: str, ranks: Sequence[RankState | None], now: float) -> Report:
         "code": cause.get("code"),
         "detail": ": ".join(filter(None, (culprit, cause.get("detail")))),
         "ended_ago": max(0, now - max(rank.get("ended_at", now) for rank in known)),
+        "note": next(filter(None, (rank.get("note") for rank in known)), ""),
+        "crashed": any(rank.get("crashed") for rank in known),
+        "artifacts": any(rank.get("artifacts") for rank in known),
     }
 
 
@@ -61,7 +67,14 @@ def must_stop(ranks: Sequence[RankState | None]) -> bool:
 
 def may_run(ranks: Sequence[RankState | None]) -> bool:
     """Whether ranks wait for each other's set-up, and all of it is done."""
-    past_setup = all(
-        rank and (rank["phase"] in ("ready", "run") or rank.get("outcome") == "succeeded") for rank in ranks
-    )
-    return past_setup and any(rank and rank["phase"] == "ready" for rank in ranks)
+    return _all_reached(ranks, "ready", "run", "done")
+
+
+def may_end(ranks: Sequence[RankState | None]) -> bool:
+    """Whether ranks wait for each other's scripts, and all have succeeded."""
+    return _all_reached(ranks, "done")
+
+
+def _all_reached(ranks: Sequence[RankState | None], waiting: Phase, *later: Phase) -> bool:
+    reached = all(rank and (rank["phase"] in (waiting, *later) or rank.get("outcome") == "succeeded") for rank in ranks)
+    return reached and any(rank and rank["phase"] == waiting for rank in ranks)

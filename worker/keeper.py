@@ -9,21 +9,23 @@ import math
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import TypedDict
 
-from . import mounts, processes
+from . import job_python, mounts, outside_mounts, processes, shell
 from .buckets import trouble_file
-from .environment import CONDA_FUNCTION
-from .layout import AttemptFolder, NodeFolder, Outcome, RankState, ended, room
+from .environment import RAY_JOB_CONFIG, ray_job_config
+from .layout import AttemptFolder, NodeFolder, Outcome, Phase, RankState, ended, some_of
+from .log import Log
+from .outputs import OutputWatch
+from .pool_home import PoolHome
 from .rclone import BucketOrder
 
 CANCEL = signal.SIGUSR1
-MAX_LOG_BYTES = 2 * 1024**3
-KEPT_TAIL_BYTES = 1024**2
 # Seconds from SIGTERM to SIGKILL: for a job that is stopped, and for what a finished job left running.
 GRACE = 10
 LEFTOVER_GRACE = 2
@@ -41,43 +43,18 @@ class Orders(TypedDict):
     expiry: tuple[float, float] | None
     # For a pool's set-up, whose servers stay up.
     linger: bool
-    buckets: NotRequired[list[BucketOrder]]
-
-
-class Log:
-    """The start of the output, up to a limit, and then its end."""
-
-    def __init__(self, descriptor: int, limit: int = MAX_LOG_BYTES) -> None:
-        self.descriptor = descriptor
-        self._room = limit
-        self._tail = bytearray()
-        self._overflow = 0
-
-    def write(self, data: bytes) -> None:
-        written = 0
-        # A full disk costs the job a stretch of its log, not its life.
-        with contextlib.suppress(OSError):
-            if self._overflow and min(self._room, room(self.descriptor)) > 2 * KEPT_TAIL_BYTES:
-                self.finish()
-            written = os.write(self.descriptor, data[: self._room]) if self._room and not self._overflow else 0
-        self._room -= written
-        self._overflow += len(data) - written
-        self._tail += data[written:]
-        del self._tail[:-KEPT_TAIL_BYTES]
-
-    def finish(self) -> None:
-        """Writes what was held back."""
-        dropped = self._overflow - len(self._tail)
-        note = f"\n[poolform: the log was full, and {dropped:,} bytes were dropped here]\n".encode() if dropped else b""
-        with contextlib.suppress(OSError):
-            self._room = max(0, self._room - os.write(self.descriptor, note + self._tail))
-            self._tail, self._overflow = bytearray(), 0
+    buckets: list[BucketOrder]
+    # The names of those variables that the log must not show.
+    secrets: list[str]
+    private: bool
+    # Where to listen for the job's other nodes, if there are any.
+    address: str | None
 
 
 class Keeper:
     def __init__(self, folder: AttemptFolder, state: RankState, orders: Orders, daemon_alive: int) -> None:
         self._folder, self._state, self._orders = folder, state, orders
-        self._node, self._buckets = NodeFolder(folder.path.parent.parent), orders.get("buckets", [])
+        self._node, self._buckets = NodeFolder(folder.path.parent.parent), orders["buckets"]
         # Reads end-of-file when the daemon dies.
         self._daemon_alive = daemon_alive
         self._signals, wakeup = os.pipe()
@@ -88,7 +65,14 @@ class Keeper:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         processes.adopt_orphans()
 
-        self._log = Log(os.open(folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+        secrets = [orders["env"][name] for name in orders["secrets"]]
+        self._log = Log(os.open(folder.log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), secrets=secrets)
+        self._home = Path(orders["env"]["HOME"])
+        self._outputs = OutputWatch(folder) if orders["private"] else None
+        self._listener: socket.socket | None = None
+        # The processes that serve the job's other nodes.
+        self._servers: set[int] = set()
+        self._notes: list[str] = []
         self._output, self._output_end = os.pipe()
         self._watched = [self._signals, self._output, daemon_alive]
         self._shells: list[subprocess.Popen[bytes]] = []
@@ -105,17 +89,53 @@ class Keeper:
             # Those of the last set-up.
             mounts.release(self._node, self._folder.path.name)
         attached = not (self._buckets and self._tend_buckets("attach"))
-        outcome, code = self._stages() if attached else (self._stopped or "failed_setup", None)
+        try:
+            outcome, code = self._stages() if attached else (self._stopped or "failed_setup", None)
+        except OSError as error:
+            outcome, code = "failed_setup", self._blame(f"its files cannot be put in place: {error}")
+        if self._listener:
+            self._watched.remove(self._listener.fileno())
+            self._listener.close()
         if outcome != "succeeded" or not self._orders["linger"]:
             self._end_the_rest()
         if self._buckets:
             outcome, code = self._settle_buckets(outcome, code, attached)
-        while select.select([self._output], [], [], 0)[0]:
-            self._log.write(os.read(self._output, 1 << 16))
+        self._drain()
+        if self._outputs:
+            outside_mounts.release(self._node, self._folder)
+            if (failure := self._outputs.finish()) and outcome == "succeeded":
+                outcome, code = "failed", self._blame(failure)
+            self._tell_of_outputs()
         self._log.finish()
         trouble = trouble_file(self._folder)
-        detail = trouble.read_text("utf-8").rstrip(".") if code is None and trouble.exists() else ""
-        self._record(ended(self._state, outcome, code, detail))
+        detail = trouble.read_text("utf-8", "replace").rstrip(".") if code is None and trouble.exists() else ""
+        state = ended(self._state, outcome, code, self._masked(detail))
+        self._record({**state, "note": self._masked("; ".join(self._notes))})
+
+    def log_what_lingers(self) -> None:
+        """Returns when the last server that a pool's set-up has started is gone."""
+        os.close(self._output_end)
+        while data := os.read(self._output, 1 << 16):
+            self._log.write(data)
+        self._log.finish()
+
+    def _blame(self, cause: str) -> None:
+        with contextlib.suppress(OSError):
+            trouble_file(self._folder).write_text(cause, "utf-8", "backslashreplace")
+
+    def _masked(self, text: str) -> str:
+        return self._log.masker.mask(os.fsencode(text)).decode(errors="backslashreplace")
+
+    def _drain(self) -> None:
+        """A server that lingers may never stop printing, so it takes no more than a pipe can hold."""
+        for _ in range(16):
+            if not select.select([self._output], [], [], 0)[0]:
+                return
+            self._log.write(os.read(self._output, 1 << 16))
+
+    def _tell_of_outputs(self) -> None:
+        while self._outputs and self._outputs.notices:
+            self._log.say(self._outputs.notices.pop(0))
 
     def _settle_buckets(self, outcome: Outcome, code: int | None, attached: bool) -> tuple[Outcome, int | None]:
         """Nothing has succeeded until its writes are in their buckets."""
@@ -135,48 +155,97 @@ class Keeper:
         return self._call(command, self._folder.path, os.environ | {processes.MARK: str(self._folder.path)}, given)
 
     def _stages(self) -> tuple[Outcome, int | None]:
-        if self._orders["setup"]:
-            if (code := self._script("setup", self._orders["setup"])) or self._stopped:
+        orders, is_gang = self._orders, len(self._state["nodes"]) > 1 and not self._orders["linger"]
+        if orders["address"]:
+            self._listen(orders["address"])
+        if orders["setup"]:
+            # Now and not at the first install, since a set-up may also patch a package's files.
+            if "VIRTUAL_ENV" in orders["env"] and Path(orders["env"]["VIRTUAL_ENV"]).parent == self._folder.pythons:
+                job_python.fill(Path(orders["env"]["VIRTUAL_ENV"]))
+            if (code := self._script("setup", orders["setup"])) or self._stopped:
                 return (self._stopped, None) if self._stopped else ("failed_setup", code)
-            if len(self._state["nodes"]) > 1:
-                self._record({**self._state, "phase": "ready"})
-                while not (self._folder.go.exists() or self._stopped):
-                    self._wait(0.02)
-            self._record({**self._state, "phase": "run"})
-        code = self._script("run", self._orders["run"]) if self._orders["run"] and not self._stopped else 0
+        if self._outputs:
+            self._outputs.begin()
+        if is_gang:
+            self._await_the_others("ready", self._folder.go)
+        if self._state["phase"] != "run":
+            self._enter("run")
+        code = self._script("run", orders["run"]) if orders["run"] and not self._stopped else 0
+        if is_gang and not code:
+            # Rank 0 may yet run commands here, or use a server that the script has left.
+            self._await_the_others("done", self._folder.over)
         if self._stopped:
             return self._stopped, None
+        if orders["linger"] and not code:
+            PoolHome(self._node, self._home).finish(orders["env"])
         return "failed" if code else "succeeded", code
+
+    def _enter(self, phase: Phase) -> None:
+        self._state["phase"] = phase
+        self._record(self._state)
+        self._node.announce()
+
+    def _await_the_others(self, phase: Phase, sign: Path) -> None:
+        self._enter(phase)
+        pause = 0.005
+        while not (sign.exists() or self._stopped):
+            self._wait(pause := min(pause * 1.2, 0.1))
+
+    def _listen(self, address: str) -> None:
+        self._listener = socket.create_server(
+            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        )
+        self._watched.append(self._listener.fileno())
+        port = self._listener.getsockname()[1]
+        peer = self._state["peer"] = {"address": address, "hostname": socket.gethostname(), "port": port}
+        if RAY_JOB_CONFIG in self._orders["env"]:
+            self._orders["env"][RAY_JOB_CONFIG] = ray_job_config(self._folder.path.name, peer)
+
+    def _serve_a_peer(self, listener: socket.socket) -> None:
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            server = subprocess.Popen(
+                [self._node.launcher, "peers"],
+                env=self._orders["env"],
+                cwd="/",
+                stdin=connection.fileno(),
+                stdout=self._output_end,
+                stderr=self._output_end,
+                start_new_session=True,
+            )
+            self._shells.append(server)
+            self._servers.add(server.pid)
+            self._childless = False
 
     def _script(self, name: str, text: str) -> int:
         path = self._folder.path / f"{name}.sh"
-        # On the script's first line, so that bash's line numbers are the user's.
-        path.write_text(f"[ ! -f ~/.bashrc ] || . ~/.bashrc; {CONDA_FUNCTION}; {text}\n", "utf-8")
+        path.write_bytes(os.fsencode(f"{shell.prelude(self._home)} {text}\n"))
+        # The set-up, or a neighbour in the pool's folder, may have deleted it.
+        with contextlib.suppress(OSError):
+            os.makedirs(self._orders["cwd"], exist_ok=True)
         return self._call(["bash", path], Path(self._orders["cwd"]), self._orders["env"])
 
     def _call(self, command: list[str | Path], cwd: Path, env: dict[str, str], given: bytes = b"") -> int:
-        output = self._log.descriptor if self._orders["linger"] else self._output_end
         try:
-            shell = subprocess.Popen(
+            process = subprocess.Popen(
                 command,
                 cwd=cwd,
                 env=env,
                 stdin=subprocess.PIPE if given else subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+                stdout=self._output_end,
+                stderr=self._output_end,
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
-            self._log.write(f"poolform: cannot start {command[0]}: {error}\n".encode())
+            self._log.say(f"cannot start {command[0]}: {error}")
             return 127
-        if shell.stdin:
-            with contextlib.suppress(BrokenPipeError), shell.stdin:
-                shell.stdin.write(given)
-        self._shells.append(shell)
+        if process.stdin:
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(given)
+        self._shells.append(process)
         self._childless = False
-        while shell.pid not in self._codes:
+        while process.pid not in self._codes:
             self._wait()
-        code = self._codes[shell.pid]
+        code = self._codes[process.pid]
         if code in (128 + signal.SIGKILL, 128 + signal.SIGTERM) and not self._stopped:
             # A machine that goes down kills the job a moment before the daemon. That is not the job's failure.
             until = time.monotonic() + 0.5
@@ -187,9 +256,15 @@ class Keeper:
     def _wait(self, longest: float = 60) -> None:
         """Handles one round of output, signals and deadlines."""
         due = self._kill_at if self._stopped else min(self._timeout_at, self._expiry_at, self._kill_at)
+        longest = min(longest, 0.5) if self._outputs else longest
         readable, _, _ = select.select(self._watched, [], [], max(0, min(longest, due - time.monotonic())))
         if self._output in readable:
             self._log.write(os.read(self._output, 1 << 16))
+        if self._listener and self._listener.fileno() in readable:
+            self._serve_a_peer(self._listener)
+        if self._outputs:
+            self._outputs.tick()
+            self._tell_of_outputs()
         received = os.read(self._signals, 256) if self._signals in readable else b""
         if signal.SIGTERM in received:
             self._stop("lost", GRACE)
@@ -212,15 +287,19 @@ class Keeper:
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
                 code = os.waitstatus_to_exitcode(child[1])
-                if any(shell.pid == child[0] for shell in self._shells):
+                if any(process.pid == child[0] for process in self._shells):
                     self._codes[child[0]] = 128 - code if code < 0 else code
         except ChildProcessError:
             self._childless = True
 
     def _tree(self) -> set[int]:
         """Without the mounts, which others may share, and which must take a stopped job's last checkpoint."""
-        tree = processes.descendants(shell.pid for shell in self._shells)
+        tree = processes.descendants(process.pid for process in self._shells)
+        tree |= self._joiners()
         return tree - processes.marked(mounts.mounts_folder(self._node)) if self._buckets else tree
+
+    def _joiners(self) -> set[int]:
+        return processes.marked(self._folder.path) if self._folder.joined.exists() else set()
 
     def _stop(self, why: Outcome, grace: float) -> None:
         if not self._stopped:
@@ -234,17 +313,30 @@ class Keeper:
 
     def _end_the_rest(self) -> None:
         if not self._stopped and self._anything_left():
+            self._note_leftovers()
             self._terminate(LEFTOVER_GRACE)
         while self._anything_left():
             self._wait(0.05)
 
+    def _note_leftovers(self) -> None:
+        # Such as a `tee`, which ends by itself in a moment.
+        until = time.monotonic() + 0.3
+        while not self._childless and time.monotonic() < until:
+            self._wait(0.02)
+        ours = self._servers | processes.marked(mounts.mounts_folder(self._node))
+        left = processes.descendants(process.pid for process in self._shells) - ours
+        if lines := [self._masked(line)[:80] for line in processes.command_lines(left) if line]:
+            self._notes.append(f"its script ended first, so these were killed: {some_of(lines)}")
+
     def _anything_left(self) -> bool:
+        if self._joiners():
+            return True
         if not self._childless:
             return not self._buckets or bool(self._tree())
         # Without a subreaper, orphans can be found only by their group.
-        for shell in self._shells:
+        for process in self._shells:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(shell.pid, 0)
+                os.killpg(process.pid, 0)
                 return True
         return False
 

@@ -7,6 +7,7 @@ import json
 import os
 import time
 import traceback
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
@@ -16,7 +17,12 @@ SETUP = "setup"
 # A disk with less than this free counts as full.
 LEAST_ROOM = 8 * 1024**2
 
-Phase = Literal["prepared", "setup", "ready", "run", "ended"]
+# The working folder, and the download caches that all jobs share, within a home.
+WORKDIR = "sky_workdir"
+CACHE = ".cache"
+
+# The ranks of a job on several nodes wait for each other when they are "ready" to run, and when they are "done".
+Phase = Literal["prepared", "setup", "ready", "run", "done", "ended"]
 Outcome = Literal["succeeded", "failed", "failed_setup", "timeout", "expired", "cancelled", "lost"]
 
 
@@ -37,6 +43,12 @@ class Launch(TypedDict):
     prefer_image_python: bool
 
 
+class Peer(TypedDict):
+    address: str
+    hostname: str
+    port: int
+
+
 class RankState(TypedDict):
     """One rank of an attempt. It is written by whoever owns it: the agent, the daemon, then the keeper."""
 
@@ -48,6 +60,14 @@ class RankState(TypedDict):
     code: NotRequired[int | None]
     detail: NotRequired[str]
     ended_at: NotRequired[float]
+    # What its owner should know, whatever the outcome.
+    note: NotRequired[str]
+    # Set if its keeper was killed, which is most often the job's own doing.
+    crashed: NotRequired[bool]
+    # Set if it may have artifacts.
+    artifacts: NotRequired[bool]
+    # Where the job's other nodes reach its keeper.
+    peer: NotRequired[Peer]
     # Added when it is read.
     log_size: NotRequired[int]
 
@@ -89,6 +109,21 @@ def room(place: Path | int) -> int:
     return disk.f_bavail * disk.f_frsize if disk.f_blocks else 1 << 62
 
 
+def log_line(text: str) -> bytes:
+    return f"poolform: {text}\n".encode(errors="backslashreplace")
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+@contextlib.contextmanager
+def locked(lock: Path) -> Generator[None]:
+    with lock.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def note_exception() -> None:
     """In the node's log, if there is room for it."""
     with contextlib.suppress(OSError):
@@ -105,8 +140,37 @@ class AttemptFolder:
 
     @property
     def go(self) -> Path:
-        """Appears when every rank has finished its set-up."""
+        """Appears when every rank has finished its set-up, and lists them as peers."""
         return self.path / "go"
+
+    @property
+    def over(self) -> Path:
+        """Appears when every rank's script has succeeded."""
+        return self.path / "over"
+
+    @property
+    def home(self) -> Path:
+        """Only a job with a private folder has one."""
+        return self.path / "home"
+
+    @property
+    def pythons(self) -> Path:
+        return self.path / "python"
+
+    @property
+    def orders(self) -> Path:
+        """Its working folder and variables, without secrets, for what joins the job from outside."""
+        return self.path / "orders.json"
+
+    @property
+    def joined(self) -> Path:
+        """Appears when a process that does not descend from the keeper bears the attempt's mark."""
+        return self.path / "joined"
+
+    def say(self, text: str) -> None:
+        """Adds a line of ours to the log, before the keeper has it."""
+        with self.log.open("ab") as log:
+            log.write(log_line(text))
 
     def state(self) -> RankState | None:
         state: RankState | None = read_json(self.path / "state.json")
@@ -132,7 +196,7 @@ class AttemptFolder:
 class NodeFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
-        # The daemon's pid, its short path and Ray's port.
+        # The daemon's pid, the digest of its code, its short path and Ray's port.
         self.info = root / "node.json"
         self.launch = root / "launch.json"
         self.token = root / "token"
@@ -147,7 +211,13 @@ class NodeFolder:
         self.log = root / "node.log"
         self.attempts = root / "attempts"
         self.blobs = root / "blobs"
+        # Unpacked files that no job has, by their content.
+        self.spares = root / "spares"
+        # The pool's Python, and our stand-ins for `ssh` and `uv`, which come before it on the path.
         self.environment = root / "env"
+        self.shims = root / "shims"
+        # Runs one of our modules from within a job: `launcher MODULE ARGUMENT...`.
+        self.launcher = root / "launcher"
 
     def attempt(self, id: str) -> AttemptFolder:
         return AttemptFolder(self.attempts / id)
@@ -162,6 +232,11 @@ class NodeFolder:
     def daemon_pid(self) -> int | None:
         """None if it is dead. A lock tells, since a pid may have been given to another process."""
         return read_json(self.info)["pid"] if is_held(self.daemon_lock) and self.info.exists() else None
+
+    def announce(self) -> None:
+        """Wakes the runner."""
+        with contextlib.suppress(OSError), open(os.open(self.events, os.O_WRONLY | os.O_NONBLOCK), "wb", 0) as pipe:
+            pipe.write(b".")
 
     def tell_daemon(self, command: dict[str, Any]) -> None:
         pipe = os.open(self.commands, os.O_WRONLY | os.O_NONBLOCK)

@@ -4,7 +4,6 @@ Writes go to a cache on the node's disk, and are uploaded in the order in which 
 """
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
@@ -12,12 +11,11 @@ import re
 import signal
 import subprocess
 import time
-from collections.abc import Generator
 from pathlib import Path
 
 from . import processes
 from .files import make_link, remove_tree
-from .layout import SETUP, NodeFolder, read_json, write_json
+from .layout import SETUP, NodeFolder, locked, read_json, write_json
 from .rclone import BucketError, Remote, stores_words
 
 _START_PATIENCE = 120
@@ -29,11 +27,8 @@ def mounts_folder(node: NodeFolder) -> Path:
     return node.root / "mounts"
 
 
-@contextlib.contextmanager
-def _locked(node: NodeFolder) -> Generator[None]:
-    with (node.root / "mounts.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+def _locked(node: NodeFolder) -> contextlib.AbstractContextManager[None]:
+    return locked(node.root / "mounts.lock")
 
 
 class Mount:

@@ -80,6 +80,17 @@ def marked(folder: Path) -> set[int]:
     return found - {os.getpid()}
 
 
+def command_lines(pids: Iterable[int]) -> list[str]:
+    if not _LINUX:
+        command = ["/bin/ps", "-o", "args=", "-p", ",".join(map(str, pids))]
+        return os.fsdecode(subprocess.run(command, capture_output=True, start_new_session=True).stdout).splitlines()
+    lines: list[str] = []
+    for pid in sorted(pids):
+        with contextlib.suppress(OSError):
+            lines.append(os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).replace("\0", " ").strip())
+    return lines
+
+
 def send(pids: Iterable[int], number: signal.Signals) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):

@@ -1,6 +1,7 @@
 """Starts Ray on a node, the first time and every time. On the head, this process goes on to be the runner."""
 
 import asyncio
+import contextlib
 import importlib
 import json
 import math
@@ -13,8 +14,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from .environment import QUIET_RAY, job_variables
+from .environment import QUIET_RAY, pool_variables
 from .layout import Launch, NodeFolder, read_json
+from .pool_home import furnish
 
 _LEAST_OBJECT_STORE = 80_000_000
 
@@ -59,14 +61,15 @@ def rank_resource(rank: int) -> str:
 
 def _ray_environment(node: NodeFolder, launch: Launch) -> dict[str, str]:
     base = {key: value for key, value in os.environ.items() if key != "PYTHONUSERBASE"}
-    # The tasks of jobs inherit this, and run whatever `python` is on its path.
-    for_tasks = job_variables(base | launch["envs"], node.environment, launch["prefer_image_python"])
+    # The tasks of jobs inherit this, and `ray_task` lays the job's own variables over it.
+    for_tasks = pool_variables(base | launch["envs"], node, launch["prefer_image_python"])
+    for_tasks["HOME"] = str(node.home(launch))
     return (
         for_tasks
         | QUIET_RAY
         | {
             "POOLFORM_BASE_ENVIRONMENT": json.dumps(base),
-            "HOME": str(node.home(launch)),
+            "POOLFORM_RAY_ENVIRONMENT": json.dumps(for_tasks),
             "CUDA_VISIBLE_DEVICES": ",".join(launch["gpus"]),
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(node.token),
@@ -163,8 +166,9 @@ def main() -> None:
     launch: Launch = read_json(node.launch)
     info = read_json(node.info)
     os.environ.update(_ray_environment(node, launch))
-    # Where the tasks of jobs start.
-    os.chdir(node.home(launch) / "sky_workdir")
+    # A job may have deleted the file that keeps Ray from probing for a cloud.
+    with contextlib.suppress(OSError):
+        furnish(node.home(launch))
     shutil.rmtree(node.root / "ray", ignore_errors=True)
     shared_memory = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 2 * 1024**3
     room = min(shared_memory * 9 // 10, _machine_memory() * 3 // 10)

@@ -11,7 +11,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from . import gang, switch
-from .agent import Agent, Request
+from .agent import Agent, Condition, Request, manifests_of
+from .archive import File
+from .artifacts import Listing
 from .layout import SETUP, Launch, NodeFolder, RankState, note_exception, read_json, write_json
 from .wire import PROTOCOL, Channel
 
@@ -62,7 +64,7 @@ class Runner:
         self._node, self._token, self._agents = node, launch["token"], agents
         # The attempts on each node, or None while it does not answer.
         self._states: list[dict[str, RankState] | None] = [None] * len(agents)
-        self._full = [False] * len(agents)
+        self._conditions: list[Condition] = [{"full": False, "uncollected": {}}] * len(agents)
         self._reading = [asyncio.Lock() for _ in agents]
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._leader: Channel | None = None
@@ -98,7 +100,7 @@ class Runner:
         while True:
             try:
                 states = await self._read(index)
-                busy = self._full[index] or any(state["phase"] != "ended" for state in states.values())
+                busy = self._conditions[index]["full"] or any(state["phase"] != "ended" for state in states.values())
                 await self._agents[index].wait(_BUSY_POLL if busy else _IDLE_POLL)
             except Exception:
                 self._states[index] = None
@@ -115,8 +117,9 @@ class Runner:
 
     async def _read(self, index: int) -> dict[str, RankState]:
         async with self._reading[index]:
-            self._full[index] = await self._agents[index].call("is_full")
-            states = self._states[index] = await self._agents[index].call("states")
+            # In this order, since an attempt that is forgotten passes from the first to the second.
+            states = await self._agents[index].call("states")
+            self._states[index], self._conditions[index] = states, await self._agents[index].call("condition")
         self._changed.set()
         return states
 
@@ -142,7 +145,9 @@ class Runner:
                 if gang.must_stop(ranks):
                     self._spawn(self._on(running, "cancel", id, nodes))
                 elif gang.may_run(ranks):
-                    self._spawn(self._on(running, "release", id))
+                    self._spawn(self._on(running, "release", id, [rank and rank.get("peer") for rank in ranks]))
+                elif gang.may_end(ranks):
+                    self._spawn(self._on(running, "dismiss", id))
 
     async def _on(self, nodes: list[int], method: str, *arguments: Any, slow: bool = False) -> None:
         await asyncio.gather(*(self._agents[node].call(method, *arguments, slow=slow) for node in nodes))
@@ -152,12 +157,21 @@ class Runner:
             return
         reports = [self._report(id, nodes) for id, nodes in self._nodes().items() if id != SETUP]
         fit = self._fit_for_jobs()
-        trouble = f"the disk of node {self._full.index(True)} is full" if any(self._full) else None
-        essence = fit, trouble, {report["id"]: (report["phase"], report["log_sizes"]) for report in reports}
+        full = [index for index, condition in enumerate(self._conditions) if condition["full"]]
+        trouble = f"the disk of node {full[0]} is full" if full else None
+        uncollected = [condition["uncollected"] for condition in self._conditions]
+        essence = (
+            fit,
+            trouble,
+            uncollected,
+            {report["id"]: (report["phase"], report["log_sizes"]) for report in reports},
+        )
         if essence != self._told:
             self._told = essence
             with contextlib.suppress(ConnectionError):
-                await self._leader.send({"reports": reports, "fit": fit, "trouble": trouble})
+                await self._leader.send(
+                    {"reports": reports, "fit": fit, "trouble": trouble, "uncollected": uncollected}
+                )
 
     def _fit_for_jobs(self) -> bool:
         return all(states and states.get(SETUP, {}).get("outcome") == "succeeded" for states in self._states)
@@ -181,6 +195,9 @@ class Runner:
             "put": self.put,
             "set_up": self.set_up,
             "read_log": self.read_log,
+            "list_files": self.list_files,
+            "read_files": self.read_files,
+            "mark_collected": self.mark_collected,
             "lead": lambda epoch: self.lead(channel, epoch),
         }
         for_the_leader = {"start": self.start, "cancel": self.cancel, "forget": self.forget}
@@ -221,7 +238,7 @@ class Runner:
             if nodes := self._nodes().get(SETUP):
                 last = self._report(SETUP, nodes)
                 if last["tag"] == request["tag"] and last["outcome"] in (None, "succeeded"):
-                    return []
+                    return await self._adopt(request) if last["outcome"] else []
                 await self.cancel(SETUP, nodes)
                 async with asyncio.timeout(60):
                     while self._report(SETUP, nodes)["phase"] != "ended":
@@ -229,16 +246,28 @@ class Runner:
                 await self.forget(SETUP)
             return await self.start(request)
 
+    async def _adopt(self, request: Request) -> list[str]:
+        if not any(await asyncio.gather(*(agent.call("lacks_snapshot") for agent in self._agents))):
+            return []
+        if not (missing := await self._missing(request)):
+            await asyncio.gather(*(a.call("adopt", request, i, slow=True) for i, a in enumerate(self._agents)))
+        return missing
+
+    async def _missing(self, request: Request) -> list[str]:
+        if not (manifests := manifests_of(request)):
+            return []
+        agents = [self._agents[rank["node"]] for rank in request["ranks"]]
+        lacking = await asyncio.gather(*(agent.call("missing", manifests, slow=True) for agent in agents))
+        return sorted({name for names in lacking for name in names})
+
     async def start(self, request: Request) -> list[str]:
         """Starts all ranks or none, at most once. If blobs are missing, it returns their names instead."""
         nodes = [rank["node"] for rank in request["ranks"]]
         agents = [self._agents[node] for node in nodes]
         async with self._lock(request["id"]):
             try:
-                if manifests := list(request["files"].values()):
-                    lacking = await asyncio.gather(*(agent.call("missing", manifests, slow=True) for agent in agents))
-                    if missing := {name for names in lacking for name in names}:
-                        return list(missing)
+                if missing := await self._missing(request):
+                    return missing
                 slow = request["private"] or request["id"] == SETUP
                 ports = await asyncio.gather(*(a.call("prepare", request, i, slow=slow) for i, a in enumerate(agents)))
                 if len(nodes) > 1:
@@ -261,6 +290,16 @@ class Runner:
 
     async def read_log(self, id: str, node: int, offset: int, size: int) -> bytes:
         return await self._agents[node].call("read_log", id, offset, size)
+
+    async def list_files(self, id: str, node: int) -> Listing:
+        return await self._agents[node].call("list_files", id, slow=True)
+
+    async def read_files(self, id: str, node: int, spans: list[tuple[str, int, int]]) -> list[bytes | str]:
+        return await self._agents[node].call("read_files", id, spans, slow=True)
+
+    async def mark_collected(self, id: str, node: int, files: list[File]) -> None:
+        await self._agents[node].call("mark_collected", id, files, slow=True)
+        await self._read(node)
 
     async def forget(self, id: str) -> None:
         """Deletes an attempt that has ended, once the store has it all."""

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from . import processes
-from .layout import SETUP, NodeFolder, read_json
+from .layout import SETUP, AttemptFolder, NodeFolder, read_json
 from .wire import Channel
 
 # To a command: {"in": bytes}, where empty bytes end the input, or {"size": [rows, columns]}.
@@ -127,12 +127,31 @@ async def _attend(process: asyncio.subprocess.Process, feed: Work, *relays: Work
 def _surroundings(visit: Visit) -> tuple[str, dict[str, str]]:
     """The folder and variables of the attempt, or else those of the pool's set-up."""
     node = NodeFolder(Path(visit["root"]))
-    orders = read_json(node.attempt(visit["attempt"] or SETUP).path / "orders.json")
-    if not orders and visit["attempt"]:
-        raise Refused("the job's folder is not on this node")
+    attempt = node.attempt(visit["attempt"] or SETUP)
+    orders = read_json(attempt.orders)
+    if visit["attempt"]:
+        if not orders or _has_ended(attempt):
+            raise Refused("the job is not running on this node")
+        attempt.joined.touch()
     cwd, env = (orders["cwd"], orders["env"]) if orders else (visit["root"], dict(os.environ))
-    # Marked as the node's, so that it outlives the attempt but not the worker.
-    return cwd, env | visit["env"] | {processes.MARK: visit["root"]}
+    os.makedirs(cwd, exist_ok=True)
+    # By this mark it ends with the job, or else with the worker.
+    return cwd, env | visit["env"] | {processes.MARK: str(attempt.path) if visit["attempt"] else visit["root"]}
+
+
+def _has_ended(attempt: AttemptFolder) -> bool:
+    return not (state := attempt.state()) or state["phase"] == "ended"
+
+
+async def _until_the_job_ends(visit: Visit, command: Coroutine[Any, Any, int]) -> int:
+    """Where there is no /proc, the keeper cannot find the command by its mark."""
+    running = asyncio.create_task(command)
+    attempt = NodeFolder(Path(visit["root"])).attempt(visit["attempt"] or SETUP)
+    while not (await asyncio.wait([running], timeout=0.2))[0]:
+        if visit["attempt"] and _has_ended(attempt) and not (await asyncio.wait([running], timeout=1))[0]:
+            running.cancel()
+            raise Refused("the job has ended")
+    return running.result()
 
 
 async def _serve(channel: Channel) -> None:
@@ -144,12 +163,10 @@ async def _serve(channel: Channel) -> None:
     try:
         folder, env = _surroundings(visit)
         if visit["terminal"]:
-            code = await _run_in_terminal(
-                visit["argv"], visit["terminal"], messages(), channel.send, cwd=folder, env=env
-            )
+            command = _run_in_terminal(visit["argv"], visit["terminal"], messages(), channel.send, cwd=folder, env=env)
         else:
-            code = await run_piped(visit["argv"], messages(), channel.send, cwd=folder, env=env)
-        await channel.send({"exit": code})
+            command = run_piped(visit["argv"], messages(), channel.send, cwd=folder, env=env)
+        await channel.send({"exit": await _until_the_job_ends(visit, command)})
     except (Refused, OSError, ValueError) as error:
         await channel.send({"refused": str(error)})
     # Closing over unread input would reset the connection, and lose the last of the output.

@@ -11,14 +11,16 @@ from typing import Any
 import msgpack
 
 # Counts the changes that an older client cannot live with. A client speaks every version up to its own.
-PROTOCOL = 1
+PROTOCOL = 2
 _NONCE_BYTES = 16
+# The name of a file need not be UTF-8.
+_ANY_NAME = "surrogateescape"
 
 
 class Channel:
     def __init__(self, reader: Any, writer: Any) -> None:
         self._reader, self._writer = reader, writer
-        self._unpacker: Any = msgpack.Unpacker(max_buffer_size=256 * 1024**2, read_size=4096)
+        self._unpacker: Any = msgpack.Unpacker(max_buffer_size=256 * 1024**2, read_size=4096, unicode_errors=_ANY_NAME)
 
     async def authenticate(self, token: str, as_runner: bool) -> None:
         """Raises ConnectionError unless the other end has the same token."""
@@ -46,7 +48,7 @@ class Channel:
         raise ConnectionError("the connection was closed")
 
     async def send(self, message: dict[str, Any]) -> None:
-        self._writer.write(msgpack.packb(message))
+        self._writer.write(msgpack.packb(message, unicode_errors=_ANY_NAME))
         await self._writer.drain()
 
     async def receive(self) -> dict[str, Any]:

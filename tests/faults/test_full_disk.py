@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from poolform.api import PoolformError
-from poolform.worker.keeper import Log
+from poolform.worker.log import Log
 from tests.conftest import open_project
 from tests.harness import until
 

@@ -9,7 +9,7 @@ import pytest
 
 from poolform.worker import gang, processes
 from poolform.worker.control import daemon_environment
-from poolform.worker.keeper import Log
+from poolform.worker.log import Log
 from poolform.worker.ray_start import ray_start_arguments
 
 LAUNCH = {"rank": 0, "addresses": ["127.0.0.1"], "cpus": 0.5, "memory": 10 * 2**30, "gpus": ["0", "1"], "tpus": 0}

@@ -1,0 +1,67 @@
+"""Commands that one node of a job runs on another. The keeper there accepts each connection, and starts this module."""
+
+import asyncio
+import contextlib
+import hmac
+import os
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from . import processes, shell
+from .layout import AttemptFolder, NodeFolder, Peer
+from .visit import Message, run_piped
+from .wire import Channel
+
+_PATIENCE = 30
+
+
+def _token(attempt: AttemptFolder) -> str:
+    """Opens this attempt's keepers, and no other's."""
+    worker_token = NodeFolder(attempt.path.parent.parent).token.read_bytes()
+    return hmac.digest(worker_token, attempt.path.name.encode(), "sha256").hex()
+
+
+async def call(attempt: AttemptFolder, peer: Peer, script: str, source: int | None, out: int) -> int:
+    """Runs a shell line there, with these descriptors as its input and output. Returns its exit code."""
+    channel = Channel(*await asyncio.open_connection(peer["address"], peer["port"]))
+    await channel.authenticate(_token(attempt), as_runner=False)
+    await channel.send({"script": script})
+    loop = asyncio.get_running_loop()
+
+    def feed() -> None:
+        with contextlib.suppress(Exception):
+            while source is not None and (data := os.read(source, 1 << 18)):
+                asyncio.run_coroutine_threadsafe(channel.send({"in": data}), loop).result()
+            asyncio.run_coroutine_threadsafe(channel.send({"in": b""}), loop).result()
+
+    # A thread, since a file cannot be waited for.
+    threading.Thread(target=feed, daemon=True).start()
+    while "exit" not in (message := await channel.receive()):
+        with open(out if "out" in message else 2, "wb", closefd=False) as stream:
+            stream.write(message.get("out") or message["err"])
+    return message["exit"]
+
+
+async def _serve(attempt: AttemptFolder) -> None:
+    channel = Channel(*await asyncio.open_connection(sock=socket.socket(fileno=0)))
+    await asyncio.wait_for(channel.authenticate(_token(attempt), as_runner=True), _PATIENCE)
+
+    async def messages() -> AsyncIterator[Message]:
+        while True:
+            yield await channel.receive()
+
+    script = f"{shell.prelude(Path.home())} {(await channel.receive())['script']}"
+    await channel.send({"exit": await run_piped(["bash", "-c", script], messages(), channel.send, cwd=Path.home())})
+    # Closing over unread input would reset the connection, and lose the last of the output.
+    async for _ in messages():
+        pass
+
+
+if __name__ == "__main__":
+    try:
+        asyncio.run(_serve(AttemptFolder(Path(os.environ[processes.MARK]))))
+    except* OSError:
+        sys.exit(1)

@@ -1,0 +1,34 @@
+"""How bash starts for a script: as SkyPilot's interactive shell does, after `~/.bashrc`."""
+
+import contextlib
+import os
+import re
+import shlex
+from pathlib import Path
+
+# `conda activate` works only as a function of the shell, which this one becomes at its first use.
+_CONDA_FUNCTION = (
+    "declare -F conda >/dev/null || conda() { local base; base=$(command conda info --base) || return; "
+    'unset -f conda; . "$base/etc/profile.d/conda.sh"; conda "$@"; }'
+)
+# The ways in which a .bashrc stops early unless its shell is interactive.
+_INTERACTIVE_ONLY = re.compile(
+    rb"""^[ \t]*(case\s+"?\$-"?\s+in\s+\*i\*\)\s*;;\s*\*\)\s*return\s*;;\s*esac"""
+    rb"""|\[\[?\s+(-z\s+"?\$\{?PS1-?\}?"?|"?\$-"?\s+!=\s+\*i\*)\s+\]\]?\s*&&\s*return)""",
+    re.MULTILINE,
+)
+STARTUP_FILES = {".bashrc": "", ".profile": "[ ! -f ~/.bashrc ] || . ~/.bashrc\n"}
+
+
+def prelude(home: Path) -> str:
+    """One line that ends in a semicolon. With the script's first line after it, bash's line numbers are the user's."""
+    read = "[ ! -f ~/.bashrc ] || . ~/.bashrc"
+    with contextlib.suppress(OSError):
+        text, guards = _INTERACTIVE_ONLY.subn(b":", (home / ".bashrc").read_bytes())
+        if guards:
+            read = f'eval "$(printf %b {shlex.quote(_escaped(text))})"'
+    return f"shopt -s expand_aliases; {read}; {_CONDA_FUNCTION};"
+
+
+def _escaped(text: bytes) -> str:
+    return os.fsdecode(text).replace("\\", "\\\\").replace("\n", "\\n")
