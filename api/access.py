@@ -12,6 +12,8 @@ from ..jobs.store import Store, StoreError
 from ..jobs.tasks import decode_booking
 from ..model.errors import PoolformError, suggest
 from ..model.quantities import format_duration
+from ..stacks import readiness
+from ..stacks.connection import Connection
 from ..stacks.intent import Intent
 from ..stacks.state import State
 from ..stacks.survey import Infras, running_workers
@@ -34,6 +36,16 @@ async def enter(context: Context, worker: str, node: int | None = None, job: int
     attempt, node = (None, node or 0) if job is None else _running_attempt(context, job, worker, node)
     async with _door(context, state, worker, node) as door:
         yield replace(door, attempt=attempt)
+
+
+@contextlib.asynccontextmanager
+async def runner_of(context: Context, name: str) -> AsyncGenerator[Connection]:
+    state = await _applied_state(context)
+    if not (worker := state.worker(name)):
+        raise PoolformError(f"{name} is gone.")
+    async with _door(context, state, name, 0) as door:
+        with contextlib.closing(await readiness.reach(door.link, worker.blueprint)) as connection:
+            yield connection
 
 
 async def copy(context: Context, source: str, destination: str, node: int = 0) -> None:

@@ -5,8 +5,9 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from ..jobs import queue, roster, service, spend
+from ..jobs import queue, removal, roster, schema, service, spend
 from ..jobs.queue import Selection
+from ..jobs.store import Store
 from ..model.errors import PoolformError
 from ..model.infras import rules
 from ..stacks.locks import stack_lock
@@ -61,6 +62,14 @@ def destroy(context: Context, force: bool, delete_volumes: bool, approve: Callab
     return planned.plan
 
 
+def _patience(store: Store) -> float:
+    """Longer while a worker that answers may be handing over a cancelled job's artifacts."""
+    with store.read() as connection:
+        answering = {name for name, row in roster.rows(connection, schema.workers).items() if not row["reason"]}
+        collecting = any(each.private and each.worker in answering for each in roster.live_attempts(connection))
+    return removal.PATIENCE if collecting else _CANCEL_PATIENCE
+
+
 async def _tear_down(context: Context, planned: planning.Planned, force: bool, delete_volumes: bool) -> None:
     project, store, writer = context.project, context.store, context.writer("destroy")
     # Fails now, before any job is cancelled, if another user's command is at work.
@@ -69,8 +78,8 @@ async def _tear_down(context: Context, planned: planning.Planned, force: bool, d
     if force and (cancelled := queue.cancel(store, Selection(), context.user)):
         context.say(f"Cancelling {len(cancelled)} unfinished job(s) ...")
         service.wake(project)
-        deadline = time.monotonic() + _CANCEL_PATIENCE
-        while roster.has_unfinished_jobs(store) and time.monotonic() < deadline:
+        began = time.monotonic()
+        while roster.has_unfinished_jobs(store) and time.monotonic() < began + _patience(store):
             await asyncio.sleep(0.1)
     was_running = service.stop(project)
     try:

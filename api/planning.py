@@ -204,11 +204,12 @@ def usage_of(context: Context, state: "State", deleted_pools: Collection[str]) -
         return None
     if not (store := context.existing_store):
         return Usage({}, {}, {})
-    from ..jobs import roster, schema, service
+    from ..jobs import roster, schema, service, uncollected
 
     with store.read() as connection:
         running, waiting = roster.affected_jobs(connection, deleted_pools)
         rows, pools = roster.rows(connection, schema.workers), roster.rows(connection, schema.pools)
+        files = uncollected.by_worker(connection)
     unready: dict[str, str] = {}
     for name, worker in state.intent.workers.items():
         row, pool = rows.get(name), state.intent.pools.get(worker.pool)
@@ -218,4 +219,4 @@ def usage_of(context: Context, state: "State", deleted_pools: Collection[str]) -
             # In a pool that scales, or while a scheduler is at it, a worker on its way is no news.
             fixed = pool and not pool.job and pool.scale.min == pool.scale.max
             unready |= {name: "its set-up has not been finished"} if fixed and not service.pid(context.project) else {}
-    return Usage(running, waiting, unready, {name for name, row in pools.items() if row["halted"]})
+    return Usage(running, waiting, unready, {name for name, row in pools.items() if row["halted"]}, files)

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ..jobs.listing import Job
     from ..jobs.spend_report import Spend
     from ..stacks.plan import Plan
+    from .fetching import Artifact
     from .orphans import Orphan
     from .overview import PoolStatus, VolumeStatus
     from .reading import History
@@ -237,6 +238,26 @@ class Stack:
         if isinstance(source, int):
             return reading.job_log(self._context, source, follow, tail)
         return reading.setup_log(self._context, source, follow, tail)
+
+    def fetch(
+        self,
+        ids: Ids | None = None,
+        *,
+        name: str | None = None,
+        path: str | Iterable[str] = (),
+        to: str | os.PathLike[str] = "artifacts",
+        list: bool = False,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> "Sequence[Artifact]":
+        """Copies what jobs wrote to `to/ID/`, or with `list` only names it. With no ids or name: your last job's.
+
+        `on_progress` gets the bytes that have arrived, and how many there are in all.
+        """
+        from . import fetching
+
+        paths = [path] if isinstance(path, str) else [*path]
+        folder = Path(to).expanduser()
+        return fetching.fetch(self._context, _ids_if_given(ids), name, paths, folder, list, on_progress)
 
     def wait(
         self, ids: Ids | None = None, *, name: str | None = None, timeout: Time = None, all_users: bool = False

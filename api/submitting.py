@@ -12,7 +12,7 @@ from ..jobs.store import stack_row
 from ..jobs.tasks import StoredTask, describe_need, encode_need, is_own_pool, why_never
 from ..model.buckets import Bucket
 from ..model.errors import PoolformError, suggest
-from ..model.job import Repository, Task
+from ..model.job import Artifacts, Repository, Task
 from ..model.job_file import Overrides, Source, load_job
 from ..model.mounts import check_nesting, settle_buckets
 from ..model.project import default_pool
@@ -118,6 +118,10 @@ def _placed(
         "own_pool": None,
         "settings": {},
     }
+    if isinstance(rules := task.artifacts, Artifacts):
+        stored["artifacts"] = rules.canonical() | ({"limit": rules.limit} if rules.limit else {})
+    elif rules is False:
+        stored["artifacts"] = False
     own = None
     if has_own_worker(step):
         from .own_worker import own_worker

@@ -181,6 +181,8 @@ def _follow(stack: "Stack", id: int) -> int:
         _print_log(stack, id, follow=True)
     (job,) = stack.wait(id)
     say(jobs_text.outcome(job))
+    if job.artifacts.files or job.artifacts.left_behind:
+        say(f'It wrote {jobs_text.artifacts(job)}. "poolform fetch {id}" gets them.')
     return 0 if job.status == "SUCCEEDED" else job.exit_code or 1
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
+from ..model.quantities import approximate_size
 from .common import printable
 from .tables import print_table
 
@@ -41,6 +42,12 @@ def outcome(job: "Job") -> str:
     return f"Job {job.id} {job.status}" + (f": {job.reason}" if job.reason else ".")
 
 
+def artifacts(job: "Job") -> str:
+    totals = job.artifacts
+    kept = f"{totals.files:,} file{'s' * (totals.files != 1)} ({approximate_size(totals.bytes)})"
+    return kept + f", and {approximate_size(totals.left_behind)} more that was not collected" * bool(totals.left_behind)
+
+
 def _rows(job: "Job", now: datetime) -> Iterator[tuple[object, ...]]:
     yield (
         *(job.id, job.name, job.resources, f"{_span((now - job.submitted_at).total_seconds())} ago"),
@@ -58,6 +65,8 @@ def print_jobs(jobs: "list[Job]") -> None:
 
 def print_history(job: "Job", history: "History") -> None:
     print(f"\nJob {job.id}, submitted by {printable(job.user)}, priority {job.priority}, rank {job.rank}")
+    if job.artifacts.files or job.artifacts.left_behind:
+        print(f"Artifacts: {artifacts(job)}")
     if history.last_output_at:
         print(f"Last output: {_span((datetime.now(UTC) - history.last_output_at).total_seconds())} ago\n")
     else:

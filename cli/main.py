@@ -13,7 +13,7 @@ import typer
 
 from ..model.errors import InvalidFile, PoolformError
 from ..model.haste import hurry
-from . import access, cost, dashboard, files, jobs, pools, scheduler
+from . import access, artifacts, cost, dashboard, files, jobs, pools, scheduler
 from .common import ChangesPending, examples, printable
 
 app = typer.Typer(
@@ -24,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for group in (files, pools, jobs, access, cost, dashboard):
+for group in (files, pools, jobs, artifacts, access, cost, dashboard):
     app.add_typer(group.app)
 app.add_typer(scheduler.app, name="scheduler")
 

@@ -28,6 +28,7 @@ from .tasks import (
     decode_booking,
     decode_need,
     is_measured,
+    is_private,
     mounts_of,
     need_of_row,
     own_pool_name,
@@ -416,7 +417,7 @@ class Dispatcher:
         count = self._next_count(connection, start.worker, berth.incarnation)
         attempt["worker_job_id"] = count
         share = placement.share_of_price(start.booking, berth.capacity)
-        connection.execute(_ADD_ATTEMPT, attempt | {"task": job.task, "share": share})
+        connection.execute(_ADD_ATTEMPT, attempt | {"task": job.task, "share": share, "private": is_private(job)})
         values = {"status": JobStatus.STARTING, "attempts": job.attempts + 1, "started_at": job.started_at or now}
         values |= {"worker": start.worker, "worker_job_id": count, "infra": berth.place, "reason": None}
         connection.execute(_SET_JOB, {"key": job.id} | values)

@@ -8,6 +8,9 @@ import contextlib
 import logging
 import math
 import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from sqlalchemy import update as sql_update
@@ -28,12 +31,14 @@ from ..stacks.updates import Writer, read_state, update
 from . import roster, schema
 from .assessment import Verdict, assess
 from .attendant import Attendant, Tenant
-from .dispatcher import Dispatcher, Ended
+from .dispatcher import Dispatcher, Ended, Live
 from .own_pools import with_own_pools
 from .picture import Picture
+from .removal import Removals
 from .session import salvage
 from .setbacks import WHOLE_UPDATE, Setbacks, is_time_to_retry
 from .store import AnyRow, Store, StoreError, stack_row
+from .tasks import is_own_pool
 from .watch import Watch, Watched
 
 log = logging.getLogger(__name__)
@@ -77,6 +82,8 @@ class Fleet:
         self._halted: dict[str, str] = {}
         # Why the budget keeps a pool from growing.
         self._held_back: dict[str, str] = {}
+        self._removals = Removals(project, store, self.wake)
+        self._salvages: dict[str, asyncio.Task[None]] = {}
         self._first_seen: dict[tuple[str, int], float] = {}
 
     def _new_watch(self) -> Watch:
@@ -113,6 +120,9 @@ class Fleet:
         finally:
             if self._updating:
                 self._updating.cancel()
+            self._removals.keep_only(())
+            for salvaging in self._salvages.values():
+                salvaging.cancel()
             await self._watch.close()
 
     async def _round(self) -> None:
@@ -243,9 +253,29 @@ class Fleet:
             if not worker or worker.incarnation != attempt.incarnation or worker.stopped:
                 if attempt.worker not in self._unsettled:
                     office.post(Ended(attempt.id, "lost", detail=f"{attempt.worker} is gone"))
-            elif watched and watched.remains is not None and isinstance(watched.seen, Down):
-                cause = f"{attempt.worker} was lost: {watched.seen.reason}"
-                office.post(salvage(self._project, attempt, watched.remains, cause))
+            elif watched and watched.remains is not None and isinstance(down := watched.seen, Down):
+                if attempt.id in self._salvages:
+                    continue
+                cause = f"{attempt.worker} was lost: {down.reason}"
+                lost = Ended(attempt.id, "lost", detail=cause, crashed=down.crashed)
+                self._salvages[attempt.id] = asyncio.create_task(self._salvage(office, attempt, watched.remains, lost))
+
+    async def _salvage(self, office: Office, attempt: Live, roots: list[Path | None], lost: Ended) -> None:
+        try:
+            office.post(await salvage(self._project, self._store, attempt, roots, lost))
+        finally:
+            del self._salvages[attempt.id]
+
+    def _still_collecting(self, before: Intent, after: Intent) -> set[str]:
+        """Of the workers that poolform is giving up by itself, those that still have files of jobs."""
+        self._removals.keep_only(before.workers)
+        return {
+            name
+            for name, worker in before.workers.items()
+            if name not in after.workers
+            and (is_own_pool(worker.pool) or not worker.leaving)
+            and not self._removals.may_remove(name, worker.incarnation, partial(self._watch.workers.get, name))
+        }
 
     def _facts(self, picture: Picture, name: str, busy: bool, last_visit: float, now: float) -> Facts:
         worker, verdict, attendant = picture.intent.workers[name], picture.verdicts[name], picture.attendant(name)
@@ -281,7 +311,13 @@ class Fleet:
             if dispatcher and pool.scale.min < pool.scale.max
         }
         demand |= {name: max(demand.get(name, 0), 1) for name in wanted}
-        desire = self.state.desire.with_intent(rollout.step(intent, facts, demand, self._halted))
+        stepped = rollout.step(intent, facts, demand, self._halted)
+        if collecting := self._still_collecting(intent, stepped):
+            # No other worker is given up in their place.
+            facts |= {name: replace(facts[name], idle_for=-math.inf) for name in stepped.workers.keys() & facts.keys()}
+            facts |= {name: replace(facts[name], busy=True) for name in collecting}
+            stepped = rollout.step(intent, facts, demand, self._halted)
+        desire = self.state.desire.with_intent(stepped)
         if dispatcher:
             new = {name: dispatcher.job(id) for name, id in dispatcher.own_pools.items() if name not in intent.pools}
             desire = with_own_pools(desire, dispatcher.own_pools, {n: job.tasks[job.task] for n, job in new.items()})

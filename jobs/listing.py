@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import Connection, select, true
 
 from ..model.quantities import format_duration
-from . import placement, roster
+from . import placement, roster, uncollected
 from .lifecycle import ON_A_WORKER, UNFINISHED, WAITING, JobStatus, pause_after
 from .placement import Host, Need, Queued, Start, Tenancy, Wait
 from .queue import Selection, find, latest
@@ -31,6 +31,14 @@ class TaskInfo:
     status: JobStatus | None
     pool: str
     resources: str
+
+
+@dataclass(frozen=True)
+class ArtifactTotals:
+    files: int
+    bytes: int
+    # The bytes that were not collected. The job's reason says where they are.
+    left_behind: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +67,7 @@ class Job:
     retried_as: int | None
     # While it pauses after a short attempt.
     paused_until: datetime | None
+    artifacts: ArtifactTotals
     # Only of a pipeline.
     tasks: tuple[TaskInfo, ...]
 
@@ -127,10 +136,11 @@ def describe(connection: Connection, rows: list[AnyRow], scheduler_runs: bool, n
     if not scheduler_runs:
         reasons = {job: f"the scheduler is not running; {reason}" for job, reason in reasons.items()}
     running_for = {job: max(0, now - attempt.started_at) for job, attempt in live.items()}
-    return [_job(row, reasons.get(row.id), running_for.get(row.id, 0), now) for row in rows]
+    left = uncollected.by_job(connection, [row.id for row in rows if row.attempts])
+    return [_job(row, reasons.get(row.id), running_for.get(row.id, 0), left.get(row.id, []), now) for row in rows]
 
 
-def _job(row: AnyRow, reason: str | None, running_for: float, now: float) -> Job:
+def _job(row: AnyRow, reason: str | None, running_for: float, left: list[AnyRow], now: float) -> Job:
     status = JobStatus(row.status)
     tasks = [
         TaskInfo(
@@ -142,7 +152,7 @@ def _job(row: AnyRow, reason: str | None, running_for: float, now: float) -> Job
         )
         for index, task in enumerate(row.tasks if len(row.tasks) > 1 else ())
     ]
-    placed = status not in WAITING
+    placed, stored = status not in WAITING, row.artifacts or {}
     return Job(
         *(row.id, row.name, row.user, status, row.pool),
         worker=row.worker if placed else None,
@@ -155,13 +165,14 @@ def _job(row: AnyRow, reason: str | None, running_for: float, now: float) -> Job
         recoveries=row.recoveries,
         restarts=row.restarts,
         exit_code=row.exit_code,
-        reason="; ".join(filter(None, (row.reason, reason))) or None,
+        reason="; ".join(filter(None, (row.reason, reason, *uncollected.describe(left)))) or None,
         submitted_at=moment(row.submitted_at),
         started_at=_maybe(row.started_at),
         ended_at=_maybe(row.ended_at),
         duration=round(row.run_seconds + running_for, 6) if row.attempts else None,
         retried_as=row.retried_as,
         paused_until=moment(row.paused_until) if not placed and (row.paused_until or 0) > now else None,
+        artifacts=ArtifactTotals(stored.get("files", 0), stored.get("bytes", 0), sum(each.bytes for each in left)),
         tasks=tuple(tasks),
     )
 

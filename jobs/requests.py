@@ -13,7 +13,7 @@ from ..worker.agent import Request
 from ..worker.rclone import BucketOrder
 from .dispatcher import Live
 from .sealing import unseal
-from .tasks import StoredTask, decode_need
+from .tasks import StoredTask, artifact_rules, decode_need, is_private
 
 _LONGEST_NOTICE = 120
 
@@ -84,7 +84,8 @@ def request(
         "run": task["run"],
         "files": task["files"],
         "buckets": _buckets(job, worker, secrets),
-        "private": bool(task["files"] or task["setup"] or task.get("buckets")),
+        "private": is_private(job),
+        "artifacts": artifact_rules(job),
         "ray": attempt.booking.whole_worker,
         "timeout": decode_need(task["need"]).seconds or None,
         "expiry": expiry,

@@ -19,7 +19,7 @@ from ..stacks.connection import Connection
 from ..stacks.survey import Infras
 from ..stacks.updates import read_state
 from ..stacks.uploads import uploads
-from . import logs, queue, roster, service
+from . import collection, logs, queue, roster, service
 from .attendant import Attendant
 from .dispatcher import Deposed, Dispatcher, Ended, Running
 from .election import Member, Seat
@@ -46,7 +46,7 @@ class Scheduler:
         self._woken = asyncio.Event()
 
     def lease(self, attendant: Attendant, connection: Connection) -> Session:
-        session = Session(self._project, self.dispatcher, attendant, connection, self.post, self._store.now)
+        session = Session(self._project, self.dispatcher, attendant, connection, self.post, self._store)
         self._sessions = {name: other for name, other in self._sessions.items() if not other.closed}
         self._sessions[session.name] = session
         return session
@@ -129,11 +129,12 @@ class Scheduler:
             try:
                 await asyncio.to_thread(self._prune_now)
             except (PoolformError, OSError) as error:
-                log.error("old logs and uploads could not be pruned: %s", error)
+                log.error("old logs, artifacts and uploads could not be pruned: %s", error)
             await asyncio.sleep(3600)
 
     def _prune_now(self) -> None:
-        logs.prune(self._project, set(roster.unfinished_jobs(self._store)))
+        logs.prune(self._project, unfinished := set(roster.unfinished_jobs(self._store)))
+        collection.prune(self._project, self._store, unfinished)
         if (state := self._fleet.state).version and (blobs := uploads(self._project)).folder.exists():
             in_use = {name for revision in state.intent.revisions.values() for name in revision.files.values()}
             with self._store.read() as connection:

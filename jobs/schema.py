@@ -138,6 +138,8 @@ jobs = Table(
     _optional("changed", Integer),
     # Set until its user has waited for it or cancelled it.
     _optional("unreported", Integer),
+    # The `files` and `bytes` that are stored, and whether they have been `pruned`.
+    _optional("artifacts", JSON),
 )
 
 # What the tasks of a sweep's jobs have in common, by its digest.
@@ -166,6 +168,26 @@ attempts = Table(
     _optional("ended_at", Double),
     _optional("outcome", Text),
     _optional("exit_code", Integer),
+    # Whether it had a folder of its own.
+    _optional("private", Boolean),
+)
+
+# What an attempt wrote on one node and was not collected.
+uncollected = Table(
+    "uncollected",
+    metadata,
+    _column("attempt", Text, primary_key=True),
+    _column("node", Integer, primary_key=True),
+    _column("job", BigInteger),
+    _column("worker", Text),
+    _column("incarnation", BigInteger),
+    _column("files", BigInteger),
+    _column("bytes", BigInteger),
+    # Of the largest.
+    _column("names", JSON),
+    _column("why", Text),
+    # False once they are known to be gone, though the worker is not.
+    _column("on_worker", Boolean),
 )
 
 events = Table(

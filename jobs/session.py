@@ -1,4 +1,4 @@
-"""The scheduler's side of one connection to a runner: it sends the dialogue's errands and copies logs."""
+"""The scheduler's side of one connection to a runner: it sends the errands, and copies logs and artifacts."""
 
 import asyncio
 import contextlib
@@ -19,12 +19,16 @@ from ..stacks.bucket import BucketError, shared_files
 from ..stacks.connection import Connection
 from ..stacks.uploads import uploads
 from ..worker import gang
+from ..worker.artifacts import Totals
 from ..worker.layout import NodeFolder
-from . import logs, requests
+from . import collection, logs, requests, uncollected
 from .attendant import Attendant
-from .dialogue import Dialogue
+from .collection import Collector
+from .dialogue import Dialogue, ended
 from .dispatcher import Berth, Dispatcher, Ended, Live, Running
+from .store import Store, StoreError
 from .tasks import capacity_of
+from .uncollected import Life
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +46,10 @@ class Session:
         attendant: Attendant,
         connection: Connection,
         post: Post,
-        now: Callable[[], float],
+        store: Store,
     ) -> None:
         self._project, self._dispatcher, self._attendant = project, dispatcher, attendant
-        self._connection, self._post, self._now = connection, post, now
+        self._connection, self._post, self._store = connection, post, store
         self.name = attendant.worker.blueprint.key
         self.unfit = asyncio.Event()
         self.closed = False
@@ -57,6 +61,12 @@ class Session:
         self._copied: dict[str, list[int]] = {}
         # Attempts whose logs could not be copied in full. Their workers keep them until they can.
         self._owed: dict[str, Live] = {}
+        self._life = Life(self.name, attendant.worker.blueprint.incarnation)
+        # By attempt: whether the collection of its artifacts, which has begun, is over.
+        self._collected: dict[str, bool] = {}
+        # What each node last said that it keeps, and whether the store has been brought into line with that.
+        self._kept: list[dict[str, Totals]] | None = None
+        self._kept_is_noted = False
         # Why an attempt that we cancelled could not be started.
         self._unstartable: dict[str, str] = {}
         connection.on_news = self._hear
@@ -98,7 +108,15 @@ class Session:
         elif was_fit and not news["fit"] and self._shape:
             self._dispatcher.close(self.name)
             self.unfit.set()
+        if (kept := news.get("uncollected") if news["fit"] else None) != self._kept:
+            self._kept, self._kept_is_noted = kept, False
         self.sync()
+
+    def _note_what_is_kept(self) -> None:
+        if self._kept is not None and not self._kept_is_noted:
+            with contextlib.suppress(StoreError):
+                uncollected.follow(self._store, self._life, self._kept, self._dialogue.reports or {})
+                self._kept_is_noted = True
 
     def sync(self) -> None:
         if self.closed or not self._dispatcher.loaded:
@@ -127,11 +145,18 @@ class Session:
         for id in behind - self._copying:
             self._copying.add(id)
             self._spawn(self._copy_logs(live[id], reports[id]["log_sizes"]))
+        for id in live.keys() & reports.keys():
+            if reports[id].get("artifacts") and not self._collected.get(id):
+                behind.add(id)
+                if id not in self._collected:
+                    self._collected[id] = False
+                    self._spawn(self._collect(id))
+        self._note_what_is_kept()
         for item in self._dialogue.news(live):
             if isinstance(item, Ended) and item.outcome == "cancelled" and item.attempt in self._unstartable:
                 self._post(replace(item, outcome="failed_setup", detail=self._unstartable[item.attempt]))
             elif isinstance(item, Running) or item.attempt not in behind:
-                # An end is recorded only once the whole log is here.
+                # An end is recorded only once the whole log and the artifacts are here.
                 self._post(item)
 
     def _lags(self, id: str, report: gang.Report) -> bool:
@@ -142,15 +167,32 @@ class Session:
         up = self._attendant.up
         addresses = [node.address for node in up.nodes]
         request = requests.request(
-            job, attempt, self._attendant.worker.blueprint, addresses, up.expires_at, self._now()
+            job, attempt, self._attendant.worker.blueprint, addresses, up.expires_at, self._store.now()
         )
+        sources: list[Callable[[str], bytes | None]] = [uploads(self._project).fetch]
         try:
-            await self._connection.launch("start", request, uploads(self._project).fetch)
-        except Unreachable:
+            if job.task:
+                given = self._project, self._store, job.id, attempt.ranks
+                manifests, fetch = await asyncio.to_thread(collection.inheritance, *given)
+                sources.insert(0, fetch)
+                for rank, manifest in zip(request["ranks"], manifests, strict=True):
+                    rank["inherited"] = manifest
+            await self._connection.launch("start", request, sources)
+        except (Unreachable, BucketError, StoreError):
             raise
         except PoolformError as error:
             self._unstartable[attempt.id] = str(error)
             await self._connection.call("cancel", attempt.id, attempt.nodes)
+
+    async def _collect(self, id: str) -> None:
+        try:
+            await Collector(self._project, self._store, self._connection.call_about_files, self._life).at_the_end(id)
+        except Unreachable as error:
+            # If the worker still answers, it was the node's own error. The files stay there, and the job must end.
+            await self._connection.call("ping")
+            log.error("the artifacts of attempt %s could not be collected from %s: %s", id, self.name, error)
+        self._collected[id] = True
+        self.sync()
 
     async def _forget(self, id: str, sizes: list[int]) -> None:
         while id in self._owed:
@@ -163,6 +205,8 @@ class Session:
         self._copied.pop(id, None)
         self._unstartable.pop(id, None)
         await self._connection.call("forget", id, patience=3600)
+        if self._collected.pop(id, None):
+            self._kept_is_noted = False
 
     async def _fetch_logs(self, attempt: Live, sizes: list[int]) -> None:
         private_folder(logs.folder(self._project, attempt.job))
@@ -223,22 +267,28 @@ def _share(project: Project, attempt: Live, before: list[int] | None, sizes: lis
                 target.extend(logs.path(*which), shared)
 
 
-def salvage(project: Project, attempt: Live, roots: list[Path | None], cause: str) -> Ended:
+async def salvage(project: Project, store: Store, attempt: Live, roots: list[Path | None], lost: Ended) -> Ended:
     """The end of an attempt whose worker is down. Where the nodes' folders can be read, it may have ended before."""
-    folders = [
-        NodeFolder(root).attempt(attempt.id) for node in attempt.nodes if node < len(roots) and (root := roots[node])
-    ]
-    if len(folders) == attempt.ranks:
-        for rank, folder in enumerate(folders):
-            copy = logs.path(project, attempt.job, attempt.number, rank)
-            with contextlib.suppress(OSError), folder.log.open("rb") as source:
-                private_folder(copy.parent)
-                with copy.open("ab") as file:
-                    source.seek(file.tell())
-                    shutil.copyfileobj(source, file)
-        with contextlib.suppress(BucketError):
-            _share(project, attempt, None, None)
-        report = gang.report(attempt.id, [folder.state() for folder in folders], time.time())
-        if report["outcome"] and report["outcome"] not in ("lost", "cancelled"):
-            return Ended(attempt.id, report["outcome"], report["code"], report["detail"], report["ended_ago"])
-    return Ended(attempt.id, "lost", detail=cause)
+    readable = [root for root in roots if root]
+    if len(readable) < len(roots) or max(attempt.nodes) >= len(roots):
+        return lost
+    folders = [NodeFolder(readable[node]).attempt(attempt.id) for node in attempt.nodes]
+    for rank, folder in enumerate(folders):
+        copy = logs.path(project, attempt.job, attempt.number, rank)
+        with contextlib.suppress(OSError), folder.log.open("rb") as source:
+            private_folder(copy.parent)
+            with copy.open("ab") as file:
+                source.seek(file.tell())
+                shutil.copyfileobj(source, file)
+    with contextlib.suppress(BucketError):
+        _share(project, attempt, None, None)
+    states = [folder.state() for folder in folders]
+    if any(state and state.get("artifacts") for state in states):
+        worker = Life(attempt.worker, attempt.incarnation)
+        try:
+            await Collector(project, store, collection.through_folders(readable), worker).at_the_end(attempt.id)
+        except (PoolformError, OSError) as error:
+            log.error("the artifacts of job %s could not be collected: %s", attempt.job, error)
+            return lost
+    report = gang.report(attempt.id, states, time.time())
+    return ended(report) if report["outcome"] not in (None, "lost", "cancelled") else lost

@@ -4,13 +4,17 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 from ..model.project import OWN_POOL_PATTERN
-from ..model.quantities import approximate_size, format_duration, format_number
+from ..model.quantities import GIB, approximate_size, format_duration, format_number
 from .lifecycle import CRASHES_IN_COMPANY
 from .placement import WHOLE, Booking, Capacity, Mounts, Need, Tenancy, Want, ask
 
+if TYPE_CHECKING:
+    from ..worker.artifacts import Rules
+
+ARTIFACT_LIMIT = 5 * GIB
 # Stands for CPUs or memory that are not known until a worker of the pool has been seen.
 _UNKNOWN = 2**60
 
@@ -28,6 +32,8 @@ class StoredTask(TypedDict):
     files: dict[str, str]
     # The JSON of a `Bucket`, by its path.
     buckets: NotRequired[dict[str, dict[str, Any]]]
+    # The keys of `artifacts` that the job file gives, with the limit in bytes; or False.
+    artifacts: NotRequired[dict[str, Any] | bool]
     max_restarts: int
     recover_on: list[int]
     on_event: str
@@ -36,6 +42,21 @@ class StoredTask(TypedDict):
     # For a worker of its own: that pool, and the spec's infra blocks.
     own_pool: dict[str, Any] | None
     settings: dict[str, Any]
+
+
+def is_private(job: Any) -> bool:
+    """Whether a job's current task gets a folder of its own. `job` is its whole row."""
+    task: StoredTask = job.tasks[job.task]
+    brings_some = task["files"] or task["setup"] or task.get("buckets")
+    return bool(brings_some or task["own_pool"] or len(job.tasks) > 1 or task.get("artifacts", False) is not False)
+
+
+def artifact_rules(job: Any) -> "Rules | None":
+    given = job.tasks[job.task].get("artifacts", {})
+    if given is False or not is_private(job):
+        return None
+    limit = given.get("limit", ARTIFACT_LIMIT)
+    return {"include": given.get("include", []), "exclude": given.get("exclude", []), "limit": limit}
 
 
 def own_pool_name(job: int, task: int) -> str:

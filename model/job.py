@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from .fields import Duration, EnvName, Model, Several, Text, one_of
+from .fields import Duration, EnvName, Model, Several, Size, Text, one_of
 from .resources import ResourceChoices
 from .spec import Mounts
 from .task_config import Config
@@ -61,6 +61,24 @@ def _workdir(value: object) -> object:
     return value if isinstance(value, str | Repository | None) else Repository.model_validate(value)
 
 
+class Artifacts(Model):
+    include: Several[Annotated[Text, Field(min_length=1)]] = Field(
+        default=(), description="Keep only what these patterns match. The default is everything."
+    )
+    exclude: Several[Annotated[Text, Field(min_length=1)]] = Field(
+        default=(), description="Keep nothing that these patterns match."
+    )
+    limit: Size | None = Field(default=None, description="How much to collect from each node. The default is 5Gi.")
+
+
+def _artifacts(value: object) -> object:
+    if isinstance(value, dict | Artifacts | None):
+        return value if value is None else Artifacts.model_validate(value)
+    if str(value).lower() not in ("true", "yes", "on", "false", "no", "off"):
+        raise ValueError('expected false, or keys such as {include: ["*.pt"], limit: 20Gi}.')
+    return str(value).lower() in ("true", "yes", "on") and Artifacts()
+
+
 class Task(Model):
     name: Annotated[Text, AfterValidator(_job_name)] | None = Field(default=None, description="A label for the job.")
     pool: str | None = Field(default=None, description="The pool to run on.")
@@ -78,6 +96,9 @@ class Task(Model):
     )
     setup: str = Field(default="", description="A bash script that runs on each node before every attempt.")
     run: str = Field(default="", description="A bash script that runs on each node.")
+    artifacts: Annotated[Artifacts | bool | None, BeforeValidator(_artifacts)] = Field(
+        default=None, description="Which of the files that it writes are kept; false for none."
+    )
     timeout: Annotated[Duration, Field(gt=0)] | None = Field(default=None, description="The limit of each attempt.")
     on_event: str = Field(default="", description="A script that the scheduler runs at each change of status.")
 

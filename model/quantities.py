@@ -82,6 +82,8 @@ def format_size(size: int) -> str:
 
 
 def approximate_size(size: float) -> str:
+    if size < 1024**2:
+        return f"{size:.0f}B" if size < 1024 else f"{size / 1024:.0f}Ki"
     return f"{size / GIB:.1f}".removesuffix(".0") + "Gi" if size >= GIB else f"{size / 1024**2:.0f}Mi"
 
 

@@ -5,7 +5,7 @@ import contextlib
 import errno
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +80,19 @@ class Connection:
             raise Unreachable(message["error"])
         return message["result"]
 
-    async def launch(self, method: str, request: Request, fetch: Callable[[str], bytes | None]) -> None:
+    async def keeps_files(self) -> bool:
+        """Whether the runner is of a version that has artifacts."""
+        return (await self.call("hello"))["protocol"] >= 2
+
+    async def call_about_files(self, method: str, *arguments: Any) -> Any:
+        return await self.call(method, *arguments, patience=_PATIENCE_WITH_FILES)
+
+    async def launch(self, method: str, request: Request, sources: Sequence[Callable[[str], bytes | None]]) -> None:
         """Calls `start` or `set_up`, after sending whichever of the request's files the worker lacks."""
+
+        def fetch(name: str) -> bytes | None:
+            return next((data for source in sources if (data := source(name)) is not None), None)
+
         while missing := await self.call(method, request, patience=_PATIENCE_WITH_FILES):
             for start in range(0, len(missing), AT_ONCE):
                 names = missing[start : start + AT_ONCE]

@@ -16,6 +16,7 @@ from .state import State
 Action = Literal["create", "update", "replace", "delete"]
 Kind = Literal["worker", "volume", "support"]
 ACTIONS: tuple[Action, ...] = ("create", "update", "replace", "delete")
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Usage:
     unready: Mapping[str, str]
     # Pools that are not healed or grown until the next apply.
     halted: Collection[str] = ()
+    # By worker, in words: the files of each job that are nowhere else.
+    uncollected: Mapping[str, Sequence[str]] = field(default_factory=dict[str, Sequence[str]])
 
 
 @dataclass(frozen=True)
@@ -238,6 +241,11 @@ class _Planner:
                     self.warnings += rules(infra).warnings(*mine)
                     if mine[0] and mine[1] and (refusals := list(rules(infra).check_change(mine[0], mine[1]))):
                         raise PoolformError(f"{name}: {refusals[0]}")
+                if verdict[0] in ("delete", "replace") and (files := self._usage.uncollected.get(name)):
+                    listed = "; ".join(files[:_MOST_NAMED]) + " and more" * (len(files) > _MOST_NAMED)
+                    self.warnings.append(
+                        f'These exist only on {name}, and go with it: {listed}. Run "poolform fetch" first.'
+                    )
                 jobs = tuple(self._usage.running.get(name, ()))
                 yield Change(verdict[0], "worker", name, self._pool_of(name), tuple(verdict[1]), jobs)
 

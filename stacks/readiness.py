@@ -165,12 +165,12 @@ class Readiness:
         shape = await self._await(measured, "not all of its nodes joined Ray")
         last: Report | None = (await connection.call("hello"))["setup"]
         if not last or (last["tag"], last["outcome"]) != (self._revision.software, "succeeded"):
-            await connection.launch("set_up", self._request(), uploads(self._project).fetch)
+            await connection.launch("set_up", self._request(), [uploads(self._project).fetch])
             await self._follow_setup(connection)
         else:
             if not self.is_outdated:
                 # It runs nothing, but a worker that has just been upgraded learns which files are the pool's.
-                await connection.launch("set_up", self._request(), uploads(self._project).fetch)
+                await connection.launch("set_up", self._request(), [uploads(self._project).fetch])
             if self._project.store:
                 # Whoever started it may have handed over before the team had its log.
                 await self._follow_setup(connection)

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from . import artifacts, job_python, outside_mounts, pool_pythons, processes, switch
-from .archive import File
-from .artifacts import POOL, Listing, Rules, Totals, Uncollected, Written, WrittenInPool
+from .artifacts import NodeFiles, Rules, Totals
 from .environment import QUIET_RAY, RAY_JOB_CONFIG, pool_variables, ray_job_config
 from .files import Blobs, remove_tree
 from .job_home import JobHome, keep_spares
@@ -95,8 +94,7 @@ class Agent:
         self._pool = PoolHome(self._node, self._home)
         self._layers = job_python.Layers(self._node, self._node.root / "layers")
         self._pythons: Pythons | None = None
-        self._uncollected = Uncollected(self._node)
-        self._moving_files = threading.Lock()
+        self._files = NodeFiles(self._node, self._pool.snapshot)
         self._events = os.open(self._node.events, os.O_RDWR | os.O_NONBLOCK)
         self._one_writer = threading.Lock()
         self._pruned_at = time.monotonic()
@@ -118,18 +116,18 @@ class Agent:
         return self._node.states() | self._turned_away
 
     def condition(self) -> Condition:
-        if artifacts.is_short_of_room(self._node.root) and not self._moving_files.locked():
+        if artifacts.is_short_of_room(self._node.root) and not self._files.lock.locked():
             threading.Thread(target=self._make_room, daemon=True).start()
-        return {"full": self.is_full(), "uncollected": self._uncollected.totals}
+        return {"full": self.is_full(), "uncollected": self._files.uncollected.totals}
 
     def is_full(self) -> bool:
         return room(self._node.root) < LEAST_ROOM
 
     def _make_room(self, needed: int = 0) -> None:
-        with self._moving_files, contextlib.suppress(OSError):
+        with self._files.lock, contextlib.suppress(OSError):
             Blobs(self._node.spares).prune(0)
-            while self._uncollected.totals and artifacts.is_short_of_room(self._node.root, needed):
-                self._uncollected.drop_oldest()
+            while self._files.uncollected.totals and artifacts.is_short_of_room(self._node.root, needed):
+                self._files.uncollected.drop_oldest()
                 self._node.announce()
 
     def wait(self, longest: float) -> None:
@@ -288,21 +286,8 @@ class Agent:
     def read_log(self, id: str, offset: int, size: int) -> bytes:
         return self._node.attempt(id).read_log(offset, size)
 
-    def _written(self, id: str) -> Written:
-        return WrittenInPool(self._node, self._pool.snapshot) if id == POOL else self._uncollected.written_by(id)
-
-    def list_files(self, id: str) -> Listing:
-        with self._moving_files:
-            return self._written(id).listing()
-
-    def read_files(self, id: str, spans: list[tuple[str, int, int]]) -> list[bytes | str]:
-        with self._moving_files:
-            return self._written(id).read(spans)
-
-    def mark_collected(self, id: str, files: list[File]) -> None:
-        with self._moving_files, contextlib.suppress(OSError):
-            self._written(id).mark_collected(files)
-            self._uncollected.recount(id)
+    def about_files(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._files, method)(*arguments)
 
     def forget(self, id: str) -> None:
         self._turned_away.pop(id, None)
@@ -314,8 +299,8 @@ class Agent:
             if folder.home.exists():
                 outside_mounts.release(self._node, folder)
                 keep_spares(self._node, folder)
-                with self._moving_files:
-                    self._uncollected.keep(folder)
+                with self._files.lock:
+                    self._files.uncollected.keep(folder)
             remove_tree(folder.path)
         if time.monotonic() > self._pruned_at + 3600:
             self._pruned_at = time.monotonic()

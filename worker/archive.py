@@ -23,8 +23,8 @@ class File(TypedDict):
     link: NotRequired[str]
     # Where its bytes begin in an archive.
     offset: NotRequired[int]
-    # Of a file in the pool's own folder: the seconds since it was written.
-    age: NotRequired[float]
+    # Of a file in the pool's own folder: when it last changed, by the node's clock.
+    changed_at: NotRequired[float]
 
 
 def describe(root: Path, path: str, status: os.stat_result) -> File:

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import threading
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from . import archive
 from .archive import File
 from .credentials import is_credential
 from .files import fingerprint, remove_tree, walk
-from .layout import LEAST_ROOM, AttemptFolder, NodeFolder, read_json, write_json
+from .layout import LEAST_ROOM, AttemptFolder, NodeFolder, is_out_of_room, read_json, write_json
 from .snapshot import Snapshot
 
 # Stands for an attempt's id, to name what jobs wrote in the pool's own home.
@@ -45,6 +46,8 @@ class Listing(TypedDict):
     # What the job was given and has deleted.
     removed: list[str]
     credentials: list[str]
+    # By the node's clock.
+    at: float
 
 
 def within(files: Sequence[File], limit: float) -> list[File]:
@@ -96,6 +99,7 @@ class Written:
             "size": sum(file["size"] for file in changed),
             "removed": sorted(path for path in known or () if not os.path.lexists(self.home / path))[:MOST_FILES],
             "credentials": sorted(credentials)[:MOST_FILES],
+            "at": time.time(),
         }
 
     def _describe(self, path: str, status: os.stat_result) -> File:
@@ -127,7 +131,15 @@ class Written:
             is_link = "link" in file and os.path.lexists(self.home / file["path"])
             return fingerprint((self.home / file["path"]).lstat()) if is_link else [file["size"], file["mtime"]]
 
-        write_json(self._known, (self._known_files() or {}) | {file["path"]: as_listed(file) for file in files})
+        known = (self._known_files() or {}) | {file["path"]: as_listed(file) for file in files}
+        try:
+            write_json(self._known, known)
+        except OSError as error:
+            if not is_out_of_room(error):
+                raise
+            # They are safe elsewhere, and the disk needs the room.
+            for file in files:
+                (self.home / file["path"]).unlink(missing_ok=True)
 
 
 def _read(path: str, offset: int, length: int) -> bytes:
@@ -154,7 +166,7 @@ class WrittenInPool(Written):
         return read_json(self._known) or {}
 
     def _describe(self, path: str, status: os.stat_result) -> File:
-        return {**super()._describe(path, status), "age": time.time() - status.st_ctime}
+        return {**super()._describe(path, status), "changed_at": status.st_ctime}
 
 
 def save_rules(attempt: AttemptFolder, rules: Rules) -> None:
@@ -231,3 +243,29 @@ def is_short_of_room(place: Path, needed: int = 0) -> bool:
     """Below a twentieth of the disk, or 5 GiB on a larger one, running jobs need the room more."""
     disk = shutil.disk_usage(place)
     return bool(disk.total) and disk.free - needed < max(LEAST_ROOM, min(disk.total // 20, 5 * 1024**3))
+
+
+class NodeFiles:
+    """What jobs wrote on a node, by attempt or as `POOL`. A dead node's can be read through its folder."""
+
+    def __init__(self, node: NodeFolder, snapshot: Snapshot) -> None:
+        self._node, self._snapshot = node, snapshot
+        self.uncollected = Uncollected(node)
+        # Held while an attempt's folder is moved, cut down or read.
+        self.lock = threading.Lock()
+
+    def _written(self, id: str) -> Written:
+        return WrittenInPool(self._node, self._snapshot) if id == POOL else self.uncollected.written_by(id)
+
+    def list_files(self, id: str) -> Listing:
+        with self.lock:
+            return self._written(id).listing()
+
+    def read_files(self, id: str, spans: Sequence[tuple[str, int, int]]) -> list[bytes | str]:
+        with self.lock:
+            return self._written(id).read(spans)
+
+    def mark_collected(self, id: str, files: Sequence[File]) -> None:
+        with self.lock:
+            self._written(id).mark_collected(files)
+            self.uncollected.recount(id)

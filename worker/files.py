@@ -57,7 +57,7 @@ class Blobs:
     def touch(self, name: str) -> bool:
         """Marks a blob as used just now. False if it is not here."""
         try:
-            os.utime(self.folder / name)
+            os.utime(f"{self.folder}/{name}")
         except FileNotFoundError:
             return False
         return True

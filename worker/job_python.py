@@ -198,7 +198,7 @@ def follow_home(layers: Path, pythons: Pythons, old: Path, new: Path) -> None:
             if (changed := mention.sub(moved, text)) != text:
                 (packages / file.name).unlink(missing_ok=True)
                 # A path stays behind the new one, in case that holds other code.
-                (packages / file.name).write_bytes(os.fsencode(changed + text * (file.suffix == ".pth")))
+                (packages / file.name).write_bytes(os.fsencode(changed + f"\n{text}" * (file.suffix == ".pth")))
 
 
 def fill(layer: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -99,7 +100,9 @@ class PoolHome:
         # 0.1.0 stored only the paths, so what changed after it did is taken for a job's.
         if not self.snapshot.exists():
             self.snapshot.assume_written_after(self._placed.stat().st_mtime)
-        spelt = (f"~/{os.path.relpath(p, self.path)}" if is_within(p, str(self.path)) else p for p in placed)
+        # They are absolute, and in a copy of the node's folder those of the original.
+        in_home = re.compile(rf"^.*?/{re.escape(self._node.root.name)}/home/")
+        spelt = (in_home.sub("~/", path, 1) for path in placed)
         return {path: {"entry": None, "fingerprint": None} for path in spelt}
 
     def _clear(self, old: Mapping[str, Entry | None], wanted: Mapping[str, Entry]) -> None:

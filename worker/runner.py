@@ -5,6 +5,7 @@ It keeps nothing that matters in memory: a new runner finds every attempt in the
 
 import asyncio
 import contextlib
+import functools
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -12,14 +13,13 @@ from typing import Any
 
 from . import gang, switch
 from .agent import Agent, Condition, Request, manifests_of
-from .archive import File
-from .artifacts import Listing
 from .layout import SETUP, Launch, NodeFolder, RankState, note_exception, read_json, write_json
 from .wire import PROTOCOL, Channel
 
 # How often growing logs and changes of phase are noticed. Starts and ends are noticed at once.
 _BUSY_POLL = 0.2
 _IDLE_POLL = 10
+_ABOUT_FILES = ("list_files", "read_files", "mark_collected")
 _LOST_RANK: RankState = {"phase": "ended", "nodes": [], "outcome": "lost"}
 
 
@@ -195,9 +195,7 @@ class Runner:
             "put": self.put,
             "set_up": self.set_up,
             "read_log": self.read_log,
-            "list_files": self.list_files,
-            "read_files": self.read_files,
-            "mark_collected": self.mark_collected,
+            **{method: functools.partial(self.about_files, method) for method in _ABOUT_FILES},
             "lead": lambda epoch: self.lead(channel, epoch),
         }
         for_the_leader = {"start": self.start, "cancel": self.cancel, "forget": self.forget}
@@ -291,15 +289,11 @@ class Runner:
     async def read_log(self, id: str, node: int, offset: int, size: int) -> bytes:
         return await self._agents[node].call("read_log", id, offset, size)
 
-    async def list_files(self, id: str, node: int) -> Listing:
-        return await self._agents[node].call("list_files", id, slow=True)
-
-    async def read_files(self, id: str, node: int, spans: list[tuple[str, int, int]]) -> list[bytes | str]:
-        return await self._agents[node].call("read_files", id, spans, slow=True)
-
-    async def mark_collected(self, id: str, node: int, files: list[File]) -> None:
-        await self._agents[node].call("mark_collected", id, files, slow=True)
-        await self._read(node)
+    async def about_files(self, method: str, id: str, node: int, *arguments: Any) -> Any:
+        result = await self._agents[node].call("about_files", method, id, *arguments, slow=True)
+        if method == "mark_collected":
+            await self._read(node)
+        return result
 
     async def forget(self, id: str) -> None:
         """Deletes an attempt that has ended, once the store has it all."""

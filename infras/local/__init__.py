@@ -56,6 +56,15 @@ class LocalLink(Link):
         return Path(self._site.root)
 
 
+def _was_killed(root: Path) -> bool:
+    """Whether its daemon has run since the machine was last started, so that no reboot explains its death."""
+    import psutil
+
+    with contextlib.suppress(OSError):
+        return NodeFolder(root).info.stat().st_mtime > psutil.boot_time()
+    return False
+
+
 def _observe(worker: BuiltWorker) -> Observation:
     outputs = worker.records[0].outputs
     if outputs["host"] != folders.host():
@@ -65,7 +74,12 @@ def _observe(worker: BuiltWorker) -> Observation:
     nodes = [Node("127.0.0.1", {"root": str(root)}, NodeFolder(root).daemon_pid()) for root in roots]
     if dead := [rank for rank, node in enumerate(nodes) if node.pid is None]:
         # Even a dead node may have left processes behind.
-        return Down(f"node {dead[0]} has died", survivors=nodes, restartable=folder.is_dir())
+        return Down(
+            f"node {dead[0]} has died",
+            survivors=nodes,
+            restartable=folder.is_dir(),
+            crashed=_was_killed(roots[dead[0]]),
+        )
     return Up(nodes)
 
 

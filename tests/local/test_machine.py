@@ -76,6 +76,7 @@ def test_a_copy_of_the_home_is_whole_and_leaves_the_original_alone(project, tmp_
             copy.stack.apply()
             assert pids(copy) != original and copy.changes() == {}
             assert copy.run("cat model.pt ~/out/data") == "weights\nfirst\n"
+            copy.run("echo second > ~/out/data")
             copied = Path(copy.stack.volumes()[0].id)
             assert copied == copy.home / Path(volume.id).relative_to(project.home)
             copy.cli("cp", "poolform.yaml", "out:")

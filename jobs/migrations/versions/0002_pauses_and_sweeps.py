@@ -33,6 +33,23 @@ def upgrade() -> None:
         sa.Column("tasks", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.add_column("jobs", sa.Column("artifacts", sa.JSON(), nullable=True))
+    op.add_column("attempts", sa.Column("private", sa.Boolean(), nullable=True))
+    op.create_table(
+        "uncollected",
+        sa.Column("attempt", sa.Text(), nullable=False),
+        sa.Column("node", sa.Integer(), nullable=False),
+        sa.Column("job", sa.BigInteger(), nullable=False),
+        sa.Column("worker", sa.Text(), nullable=False),
+        sa.Column("incarnation", sa.BigInteger(), nullable=False),
+        sa.Column("files", sa.BigInteger(), nullable=False),
+        sa.Column("bytes", sa.BigInteger(), nullable=False),
+        sa.Column("names", sa.JSON(), nullable=False),
+        sa.Column("why", sa.Text(), nullable=False),
+        sa.Column("on_worker", sa.Boolean(), nullable=False),
+        sa.PrimaryKeyConstraint("attempt", "node"),
+    )
+    op.create_index("uncollected_by_job", "uncollected", ["job"], unique=False)
     _note_mounts_of_unfinished_jobs()
 
 
