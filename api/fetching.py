@@ -183,7 +183,7 @@ class _Fetcher:
             if source.worker:
                 is_whole &= await self._copy_from_node(source, source.worker, group)
             else:
-                group.sort(key=lambda each: each.file.get("offset", 0))
+                group.sort(key=lambda each: (each.file.get("offset", 0), each.file["size"]))
                 await self._write(group, archive.reader(functools.partial(self._stored_part, source.name)))
         return is_whole
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.harness import processes_of, until
+from tests.packages import write_wheels
 
 AWKWARD = "a \"b\" 'c' \\d $HOME `e`\nf"
 SECRET = "marker-4f1c9a7e"
@@ -22,6 +23,31 @@ class Subject:
     can_stop: bool = True
     # False where a machine that is lost comes back by itself, so that a plan never sees it.
     shows_drift: bool = True
+
+
+def check_isolation_and_artifacts(project):
+    """Two jobs at once on one worker, each with its own version of a package and its own file at one path."""
+    stack, wheels, ids = project.stack, write_wheels(project.folder / "wheels"), {}
+    for version, install in (("1.0", "python -m pip"), ("2.0", "uv pip")):
+        (token := project.folder / f"token-{version}").write_text(f"of {version}")
+        job = {
+            "resources": {"cpus": "100m"},
+            "workdir": str(wheels),
+            "file_mounts": {"~/.cache/tool/token": str(token)},
+            "setup": f"{install} install -q --no-index lib-{version}-*.whl",
+            "run": """until [ -e $POOL_CACHE/go ]; do sleep 0.1; done
+            echo $(python -c 'import lib; print(lib.VERSION)') $(cat ~/.cache/tool/token) > result""",
+            "envs": {"POOL_CACHE": project.run("echo -n ~/.cache", cpus="100m")},
+        }
+        (ids[version],) = stack.submit(job)
+    for id in ids.values():
+        project.await_job(id, "RUNNING")
+    neighbour = "python -c 'import lib' 2>/dev/null || cat ~/.cache/tool/token 2>/dev/null || echo none"
+    assert project.run(f"{neighbour}; touch ~/.cache/go", cpus="100m") == "none\n"
+    for version, id in ids.items():
+        project.await_job(id, "SUCCEEDED")
+        assert [artifact.path for artifact in stack.fetch(id, to=project.folder / "fetched")] == ["result"]
+        assert (project.folder / f"fetched/{id}/result").read_text() == f"{version} of {version}\n"
 
 
 def check_contract(project, subject, monkeypatch):
@@ -55,6 +81,8 @@ def check_contract(project, subject, monkeypatch):
             'cat ~/version; printf "%s|" "$AWKWARD" "${#TOKEN}" "$POOLFORM_WORKER"; python -c "import ray"'
         )
         assert output == f"one\n{AWKWARD}|{len(SECRET)}|pool-0|"
+
+        check_isolation_and_artifacts(project)
 
         # Grow and roll at once: the first machine is kept, and both get the new set-up.
         write(2, "two")
