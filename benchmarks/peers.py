@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measure import seconds
+from tests.fetch import release
 from tests.fetch.install import copy_source, uv
 from tests.tools import CACHE, conda
 
@@ -26,6 +27,13 @@ def tofu():
 
 def rsync():
     return str(conda("rsync", "rsync") / "bin" / "rsync")
+
+
+def torch_wheels():
+    if not (folder := FOLDER / "torch").exists():
+        subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", f"{folder}.new", "torch"], check=True)
+        os.rename(f"{folder}.new", folder)
+    return folder
 
 
 def install(name, requirement):
@@ -49,7 +57,7 @@ def main():
     from poolform.stacks.binary import engine
 
     os.environ["POOLFORM_CACHE"] = str(CACHE)
-    for fetch in (engine, tofu, rsync, install_slurm):
+    for fetch in (engine, tofu, rsync, install_slurm, torch_wheels, release.fetch):
         fetch()
     with tempfile.TemporaryDirectory() as source:
         wanted = {"poolform": copy_source(Path(source))} | {name: name for name in ("skypilot", "dstack", "hyperqueue")}

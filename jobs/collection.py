@@ -92,7 +92,7 @@ async def _put(storage: Storage, name: str, data: bytes) -> None:
     return await asyncio.to_thread(storage.put, name, data)
 
 
-async def _copy(source: OnNode, storage: Storage, parts: str, deadline: float) -> Copied:
+async def copy_parts(source: OnNode, storage: Storage, parts: str, deadline: float) -> Copied:
     """Each part is stored while the next is being read."""
     stored, obstacle = 0, None
     reading = asyncio.ensure_future(source.part(0)) if source.parts else None
@@ -157,7 +157,7 @@ class Collector:
 
     async def _copy(self, id: str, node: int, files: Sequence[File], parts: str, deadline: float) -> Copied:
         fitting = within(files, self._storage.room())
-        copied = await _copy(OnNode(self._call, id, node, fitting), self._storage, parts, deadline)
+        copied = await copy_parts(OnNode(self._call, id, node, fitting), self._storage, parts, deadline)
         if len(fitting) < len(files):
             copied.obstacle = copied.obstacle or "the disk of poolform's home is too full for them"
         return copied

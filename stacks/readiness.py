@@ -116,8 +116,9 @@ class Readiness:
         answers = await asyncio.gather(*(_control(link, site, "idle") for link, site in nodes))
         if not all(json.loads(answer.splitlines()[-1]) for answer in answers):
             return False
-        requests = [{"inherit_environment": site.inherit_environment} for site in self._sites]
-        await asyncio.gather(*(_control(*node, "upgrade", each) for node, each in zip(nodes, requests, strict=True)))
+        # The head first, so that no node joins the Ray that is about to end.
+        for link, site in nodes:
+            await _control(link, site, "upgrade", {"inherit_environment": site.inherit_environment})
         return True
 
     async def _configure(self, rank: int, ray_port: int | None) -> tuple[int, bool]:

@@ -50,6 +50,12 @@ def check_isolation_and_artifacts(project):
         assert (project.folder / f"fetched/{id}/result").read_text() == f"{version} of {version}\n"
 
 
+def check_ssh_between_nodes(project, second_host):
+    """For a worker of two nodes."""
+    script = "[ $NODE_RANK = 1 ] || ssh $(echo \"$SKYPILOT_NODE_IPS\" | tail -n 1) 'echo $NODE_RANK $(uname -n)'"
+    assert project.run(script, num_nodes=2) == f"(rank 0) 1 {second_host}\n"
+
+
 def check_contract(project, subject, monkeypatch):
     stack = project.stack
     monkeypatch.setenv("TOKEN", SECRET)

@@ -196,7 +196,7 @@ class Agent:
             port = self._launch.get("ray_port", self._info["ray_port"])
             (folder.path / "ray/ray_current_cluster").write_text(f"{self._launch['addresses'][0]}:{port}")
         self._pool.repair()
-        self._pythons = self._layers.make(folder.pythons, reusable=True)
+        self._pythons = self._layers.make(folder.pythons)
         if request["private"]:
             self._lay_out_home(request, rank, folder, self._pythons)
 

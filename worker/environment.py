@@ -105,7 +105,7 @@ def build(node: NodeFolder) -> bool:
         folder / "bin/uv": running(uv.find_uv_bin()),
         folder / "fallback/conda": running(sys.executable, "-I", _TOOLS, "run", node.root, "conda"),
         node.shims / "uv": _UV_SHIM,
-        **{node.shims / name: running(*ours, "ssh", name) for name in ("ssh", "scp", "sftp")},
+        **{node.shims / name: running(*ours, "ssh", node.root, name) for name in ("ssh", "scp", "sftp")},
         node.launcher: running(*ours),
     }
     for path, text in programs.items():

@@ -57,11 +57,10 @@ class Layers:
         # The template that each job's layers were made from.
         self._lent: dict[Path, Path] = {}
 
-    def make(self, layers: Path, reusable: bool) -> Pythons:
+    def make(self, layers: Path) -> Pythons:
         with self._lock:
             pythons = self._refreshed()
-            if reusable:
-                self._lent[layers] = self._template
+            self._lent[layers] = self._template
             if self._spare:
                 os.rename(self._spare.pop(), layers)
                 return pythons
@@ -86,6 +85,8 @@ class Layers:
             if is_current and all(s.st_mtime_ns == 0 and s.st_mode & stat.S_IRWXU == stat.S_IRWXU for s in found):
                 os.rename(layers, spare := f"{self._folder}/{layers.parent.name}")
                 self._spare.append(spare)
+        if self._pythons and layers.exists():
+            _share_bytecode(layers, self._pythons)
 
     def _refreshed(self) -> Pythons:
         """Someone may have installed a package by hand since the set-up."""
@@ -234,6 +235,21 @@ def installed_files(packages: Path, python: Python) -> Iterator[str]:
         if not any(other.exists() and other.samefile(record) for other in pools):
             rows = csv.reader(record.read_text("utf-8").splitlines())
             yield from (row[0] for row in rows if row and not row[0].startswith(("..", "/")))
+
+
+def _share_bytecode(layers: Path, pythons: Pythons) -> None:
+    """Gives the pool what a job compiled of its unchanged files. uv compiles none, and PyTorch takes seconds."""
+    for name, python in pythons["found"].items():
+        packages = packages_of(layers / name, python)
+        for path, status in walk(packages) if not (layers / name / _BASE).exists() else ():
+            folder, is_bytecode, file = path.rpartition("__pycache__/")
+            if is_bytecode and status.st_nlink == 1 and stat.S_ISREG(status.st_mode):
+                source = f"{folder}{file.partition('.')[0]}.py"
+                for site in python["own_sites"]:
+                    with contextlib.suppress(OSError):
+                        if os.path.samefile(f"{site}/{source}", packages / source):
+                            os.makedirs(f"{site}/{folder}__pycache__", exist_ok=True)
+                            os.link(packages / path, f"{site}/{path}")
 
 
 def _link_data(python: Python, layer: Path) -> None:

@@ -19,7 +19,7 @@ from typing import TypedDict
 from . import job_python, mounts, outside_mounts, processes, shell
 from .buckets import trouble_file
 from .environment import RAY_JOB_CONFIG, ray_job_config
-from .layout import AttemptFolder, NodeFolder, Outcome, Phase, RankState, ended, some_of
+from .layout import AttemptFolder, NodeFolder, Outcome, Phase, RankState, ended, is_out_of_room, some_of
 from .log import Log
 from .outputs import OutputWatch
 from .pool_home import PoolHome
@@ -88,11 +88,15 @@ class Keeper:
         if self._orders["linger"]:
             # Those of the last set-up.
             mounts.release(self._node, self._folder.path.name)
+        detail = ""
         attached = not (self._buckets and self._tend_buckets("attach"))
         try:
             outcome, code = self._stages() if attached else (self._stopped or "failed_setup", None)
         except OSError as error:
-            outcome, code = "failed_setup", self._blame(f"its files cannot be put in place: {error}")
+            # Until a script has run, a full disk is the worker's fault.
+            is_blameless = is_out_of_room(error) and not (self._shells or self._orders["linger"])
+            outcome, code = "lost" if is_blameless else "failed_setup", None
+            detail = f"its node could not prepare it: {error}"
         if self._listener:
             self._watched.remove(self._listener.fileno())
             self._listener.close()
@@ -104,11 +108,12 @@ class Keeper:
         if self._outputs:
             outside_mounts.release(self._node, self._folder)
             if (failure := self._outputs.finish()) and outcome == "succeeded":
-                outcome, code = "failed", self._blame(failure)
+                outcome, code = "failed", None
+                detail = failure
             self._tell_of_outputs()
         self._log.finish()
-        trouble = trouble_file(self._folder)
-        detail = trouble.read_text("utf-8", "replace").rstrip(".") if code is None and trouble.exists() else ""
+        if code is None and (trouble := trouble_file(self._folder)).exists():
+            detail = trouble.read_text("utf-8").rstrip(".")
         state = ended(self._state, outcome, code, self._masked(detail))
         self._record({**state, "note": self._masked("; ".join(self._notes))})
 
@@ -118,10 +123,6 @@ class Keeper:
         while data := os.read(self._output, 1 << 16):
             self._log.write(data)
         self._log.finish()
-
-    def _blame(self, cause: str) -> None:
-        with contextlib.suppress(OSError):
-            trouble_file(self._folder).write_text(cause, "utf-8", "backslashreplace")
 
     def _masked(self, text: str) -> str:
         return self._log.masker.mask(os.fsencode(text)).decode(errors="backslashreplace")

@@ -56,7 +56,7 @@ class WriteBack:
         if stat.S_ISDIR(status.st_mode):
             return target.mkdir(exist_ok=True)
         is_link = stat.S_ISLNK(status.st_mode)
-        if not (stat.S_ISREG(status.st_mode) or (is_link and Path(os.readlink(source)).parent != target.parent)):
+        if not (stat.S_ISREG(status.st_mode) or (is_link and Path(os.readlink(source)) != target)):
             return None
         if final:
             try:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from . import environment, pool_pythons
+from . import environment, pool_pythons, processes
 from .files import Blobs, Entry, fingerprint, is_folder, is_within, make_folder, resolve_target, set_aside, status_of
 from .layout import CACHE, SETUP, WORKDIR, NodeFolder, read_json, some_of, write_json
 from .shell import STARTUP_FILES
@@ -46,7 +46,12 @@ class PoolHome:
         wanted = self._entries(files) | {target: Entry(link=source) for target, source in volumes.items()}
         for target in [target for target, source in volumes.items() if self._at(target) == Path(source)]:
             del wanted[target]
-        on_volume = {path for path in wanted if any(path.startswith(f"{target}/") for target in volumes)} - {*volumes}
+        sources = [os.path.realpath(source) for source in {*volumes.values(), *self.volumes().values()}]
+
+        def is_on_volume(path: str) -> bool:
+            """By any link, also one that a script has made."""
+            folder = os.path.realpath(self._at(path).parent) if sources and path not in volumes else ""
+            return any(is_within(folder, source) for source in sources)
 
         def is_a_jobs(path: str) -> bool:
             if path.startswith("~/"):
@@ -55,13 +60,13 @@ class PoolHome:
             return bool(status and old[path]["fingerprint"] not in (None, fingerprint(status)))
 
         kept = {path for path in old if is_a_jobs(path) and "link" not in (old[path]["entry"] or {})}
-        self._clear({path: old[path]["entry"] for path in old.keys() - kept}, wanted)
+        self._clear({path: old[path]["entry"] for path in old.keys() - kept if not is_on_volume(path)}, wanted)
         placed: dict[str, Any] = {}
         moved: list[Path] = []
         spared: list[str] = []
         try:
             for path, entry in sorted(wanted.items()):
-                if path in on_volume:
+                if is_on_volume(path):
                     spared += [path] * (not self._add_to_volume(entry, self._at(path)))
                 elif path in kept and old[path]["entry"] == entry:
                     placed[path] = old[path]
@@ -155,14 +160,26 @@ class PoolHome:
         self.snapshot.repair()
         if not os.path.isdir(cache := self.path / CACHE):
             cache.unlink(missing_ok=True)
-            cache.symlink_to(source) if (source := self.volumes().get(f"~/{CACHE}")) else cache.mkdir()
+            cache.mkdir(exist_ok=True)
+        for target, source in sorted(self.volumes().items()):
+            # A folder in a volume's place would keep later jobs' data off it.
+            if (path := self._at(target)) != Path(source) and not (path.is_symlink() and os.readlink(path) == source):
+                with contextlib.suppress(FileExistsError):
+                    self._place(Entry(link=source), path, is_a_jobs=True)
 
     def finish(self, env: dict[str, str]) -> None:
         """After a set-up that succeeded. `env` has its variables."""
         furnish(self.path)
         found = self.snapshot.survey()["virtual_environments"]
         pool_pythons.find(self._node, self.path, env, [self.path / path for path in found])
-        self.snapshot.take()
+        has_servers, placed = bool(processes.marked(self._node.attempt(SETUP).path)), self._last_placed()
+
+        def is_repaired(folder: str) -> bool:
+            """Git and servers delete files of their own, and would be misled to find them again."""
+            is_the_specs = folder == WORKDIR or f"~/{folder}" in placed
+            return ".git" not in folder.split("/") and (is_the_specs or not has_servers)
+
+        self.snapshot.take(is_repaired)
 
     def adopt(self, files: Mapping[str, str], volumes: Mapping[str, str], env: dict[str, str]) -> None:
         """Takes a home that an older version has set up as it is."""

@@ -59,6 +59,11 @@ def in_group(group: int) -> set[int]:
     return {process.pid for process in _living() if process.group == group} - {os.getpid()}
 
 
+def children() -> set[int]:
+    """Without the `ps` that lists them where there is no /proc, which leads a group of its own."""
+    return {p.pid for p in _living() if p.parent == os.getpid() and (_LINUX or p.group != p.pid)}
+
+
 def descendants(groups: Iterable[int]) -> set[int]:
     """The descendants of this process, and the members of these process groups with theirs."""
     living, groups = _living(), set(groups)

@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from . import processes
 from .environment import QUIET_RAY, pool_variables
 from .layout import Launch, NodeFolder, read_json
 from .pool_home import furnish
@@ -135,10 +136,16 @@ def _die_with_the_daemon() -> None:
 
 
 def _exit_when_ray_dies() -> None:
-    """The daemon then ends what is left of Ray, and starts it again."""
-    pid, status = os.wait()
-    print(f"Ray's process {pid} ended with {os.waitstatus_to_exitcode(status)}", file=sys.stderr, flush=True)
-    os._exit(1)
+    """Returns at once. The daemon then ends what is left of Ray, and starts it again."""
+
+    def watch(pid: int) -> None:
+        status = os.waitpid(pid, 0)[1]
+        print(f"Ray's process {pid} ended with {os.waitstatus_to_exitcode(status)}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    # Each by its id, since the runner has children of its own later.
+    for pid in processes.children():
+        threading.Thread(target=watch, args=[pid], daemon=True).start()
 
 
 def _run_runner(node: NodeFolder, launch: Launch, port: int, temp: str) -> None:
@@ -156,7 +163,6 @@ def _run_runner(node: NodeFolder, launch: Launch, port: int, temp: str) -> None:
         Peer(actor.options(resources={rank_resource(rank): 0.001}).remote())
         for rank in range(1, len(launch["addresses"]))
     ]
-    threading.Thread(target=_exit_when_ray_dies, daemon=True).start()
     asyncio.run(Runner(node, launch, [Head(Agent(str(node.root))), *peers]).serve())
 
 
@@ -176,9 +182,10 @@ def main() -> None:
     arguments = ray_start_arguments(launch, port, temp, room)
     print(time.strftime("%Y-%m-%d %H:%M:%S"), "ray", *arguments, flush=True)
     _start_ray(launch, arguments)
+    _exit_when_ray_dies()
     if launch["rank"] == 0:
         _run_runner(node, launch, port, temp)
-    _exit_when_ray_dies()
+    threading.Event().wait()
 
 
 if __name__ == "__main__":

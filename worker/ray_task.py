@@ -61,7 +61,7 @@ def _copy_here(node: NodeFolder, attempt: AttemptFolder, peer: Peer, copy: Path)
         with tarfile.open(fileobj=packed) as tar:
             tar.extraction_filter = lambda entry, _: entry  # it is our own
             tar.extractall(copy)
-    pythons = job_python.Layers(node, copy / "template").make(copy / "python", reusable=False)
+    pythons = job_python.Layers(node, copy / "template").make(copy / "python")
     packages = job_python.packages_of(copy / "python" / (name := pythons["on_path"][0]), pythons["found"][name])
     for path in (copy / "packages").glob("*"):
         remove_tree(packages / path.name)

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from .files import children, fingerprint, is_within, remove_tree, set_aside, status_of, walk
 from .layout import CACHE, WORKDIR, NodeFolder, read_json, write_json
@@ -33,6 +33,8 @@ class Inventory(TypedDict):
     virtual_environments: list[str]
     # Too large to copy, or not files at all.
     shared: list[str]
+    # Of a snapshot: the folders in which deletions are undone.
+    repaired: NotRequired[list[str]]
 
 
 def inventory(home: Path, start: str = "", wanted: Callable[[str, os.stat_result], bool] | None = None) -> Inventory:
@@ -150,7 +152,7 @@ class Snapshot:
         theirs = {path: file["fingerprint"] for path, file in (read_json(self._earlier) or {}).items() if file["new"]}
         return lambda path, status: theirs.get(path) != fingerprint(status)
 
-    def take(self) -> None:
+    def take(self, is_repaired: Callable[[str], bool]) -> None:
         found, is_the_pools = self.survey(), self._is_the_pools()
         copied = set(found["files"])
         remove_tree(self.folder)
@@ -162,57 +164,51 @@ class Snapshot:
                     _duplicate(self.home / path, self.folder / path, status, path in copied)
         lost = {path for path in copied if not os.path.lexists(self.folder / path)}
         found["files"] = [path for path in found["files"] if path not in lost]
+        folders = (*found["folders"], *found["virtual_environments"], *found["shared"])
+        found["repaired"] = ["", *(path for path in folders if is_repaired(path) and (self.folder / path).is_dir())]
         write_json(self._index, found)
 
-    def repair(self) -> list[str]:
-        """Gives back what jobs have deleted, and the links and start-up files that they replaced. Returns the paths."""
+    def repair(self) -> None:
+        """Gives back what jobs have deleted, and the start-up files that they replaced."""
         with self._lock:
             found = self.inventory()
-            repaired: list[str] = []
-            for folder in ("", *found["folders"], *found["virtual_environments"], *found["shared"]):
+            for folder in found.get("repaired", ()):
                 status = status_of(f"{self.home}/{folder}")
                 if not status or status.st_ctime_ns != self._checked.get(folder):
-                    repaired += self._repair_folder(folder, status, found)
+                    self._repair_folder(folder, status, found)
             for name in STARTUP_FILES:
                 ours, theirs = status_of(f"{self.folder}/{name}"), status_of(f"{self.home}/{name}")
                 if ours and theirs and not self._is_same(name, theirs, ours):
                     set_aside(self.home / name)
-                    repaired += self._restore(name, found)
-            return repaired
+                    self._restore(name, found)
 
-    def _repair_folder(self, folder: str, status: os.stat_result | None, found: Inventory) -> list[str]:
+    def _repair_folder(self, folder: str, status: os.stat_result | None, found: Inventory) -> None:
         path, ours = self.home / folder, status_of(self.folder / folder)
         if not (ours and stat.S_ISDIR(ours.st_mode)):
-            return []
+            return None
         if not (status and stat.S_ISDIR(status.st_mode)):
             if status:
                 set_aside(path)
             return self._restore(folder, found)
         if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
             path.chmod(status.st_mode | ours.st_mode & stat.S_IRWXU)
-        repaired: list[str] = []
         present = set(os.listdir(path))
         for name in os.listdir(self.folder / folder):
             relative = f"{folder}/{name}".removeprefix("/")
-            # Volumes are links, and a job that put a folder in one's place would keep later jobs' data off it.
-            if name in present and relative in found["links"] and not (path / name).is_symlink():
-                set_aside(path / name)
-                present.remove(name)
             if name not in present:
-                repaired += self._restore(relative, found)
+                self._restore(relative, found)
         # A folder that changed this instant may change again within the same tick of the clock.
-        if not repaired and status.st_ctime < time.time() - 0.1:
+        if status.st_ctime < time.time() - 0.1:
             self._checked[folder] = status.st_ctime_ns
-        return repaired
+        return None
 
-    def _restore(self, path: str, found: Inventory) -> list[str]:
+    def _restore(self, path: str, found: Inventory) -> None:
         source, copied = self.folder / path, set(found["files"])
         inner = ((f"{path}/{relative}".removeprefix("/"), status) for relative, status in walk(source))
         for relative, status in ((path, source.lstat()), *(() if source.is_symlink() else inner)):
             # A job that is running may be making or deleting the same files.
             with contextlib.suppress(FileExistsError, FileNotFoundError):
                 _duplicate(self.folder / relative, self.home / relative, status, relative in copied)
-        return [path]
 
 
 def _duplicate(source: Path, target: Path, status: os.stat_result, copy: bool) -> None:

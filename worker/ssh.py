@@ -12,14 +12,13 @@ import hashlib
 import os
 import pwd
 import re
-import shlex
 import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from . import peers, processes
-from .layout import AttemptFolder, Peer, read_json
+from .layout import AttemptFolder, NodeFolder, Peer, read_json
 
 _OPTIONS = "1246AaCfGgKkMNnqsTtVvXxYyB:b:c:D:E:e:F:I:i:J:L:l:m:O:o:P:p:Q:R:S:W:w:"
 _IDENTITIES = ("id_ed25519", "id_ecdsa", "id_rsa", "id_ed25519_sk", "id_ecdsa_sk")
@@ -39,6 +38,10 @@ def peer_named(host: str, ranks: Sequence[Peer], own_rank: int) -> Peer | None:
     return ranks[min(named, key=lambda rank: rank == own_rank)] if named else None
 
 
+def _words(value: str) -> list[str]:
+    return [quoted or bare for quoted, bare in re.findall(r'"([^"]*)"|([^\s#]\S*)|#.*', value) if quoted or bare]
+
+
 def _own_config(file: Path, home: Path, depth: int = 0) -> list[str]:
     """Its lines, with its includes in their places and `~` standing for `home`."""
 
@@ -51,11 +54,11 @@ def _own_config(file: Path, home: Path, depth: int = 0) -> list[str]:
         keyword, value = [*re.split(r"\s*=\s*|\s+", line.strip(), maxsplit=1), ""][:2]
         section = line if keyword.lower() in ("host", "match") else section
         if keyword.lower() == "include":
-            patterns = (os.path.join(home / ".ssh", rooted(word)) for word in shlex.split(value, comments=True))
+            patterns = (os.path.join(home / ".ssh", rooted(word)) for word in _words(value))
             for name in (name for pattern in patterns for name in sorted(glob.glob(pattern))):
                 lines += [*_own_config(Path(name), home, depth + 1), section]
         elif keyword.lower() in ("identityfile", "certificatefile", "userknownhostsfile", "identityagent"):
-            lines.append(" ".join((keyword, *(f'"{rooted(word)}"' for word in shlex.split(value, comments=True)))))
+            lines.append(" ".join((keyword, *(f'"{rooted(word)}"' for word in _words(value)))))
         else:
             lines.append(line)
     return lines
@@ -71,8 +74,7 @@ def config(home: Path, login: Path) -> str:
     return "\n".join((*lines, "Include /etc/ssh/ssh_config", ""))
 
 
-def _openssh(name: str, words: list[str], owner: Path) -> None:
-    shims = next(folder / "shims" for folder in (owner, *owner.parents) if (folder / "shims").is_dir())
+def _openssh(name: str, words: list[str], shims: Path, owner: Path) -> None:
     path = [folder for folder in os.get_exec_path() if os.path.realpath(folder) != os.path.realpath(shims)]
     if not (program := shutil.which(name, path=":".join(path))):
         print(f"poolform: this node has no {name}. Install openssh-client in the pool's setup.", file=sys.stderr)
@@ -111,12 +113,12 @@ def _to_peer(words: list[str], attempt: AttemptFolder) -> None:
 
 
 def main() -> None:
-    name, *words = sys.argv[1:]
-    owner = Path(os.environ.get(processes.MARK) or Path(__file__).parent)
+    root, name, *words = sys.argv[1:]
+    owner = Path(os.environ.get(processes.MARK) or root)
     with contextlib.suppress(getopt.GetoptError):
         if name == "ssh":
             _to_peer(words, AttemptFolder(owner))
-    _openssh(name, words, owner)
+    _openssh(name, words, NodeFolder(Path(root)).shims, owner)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# Three tasks under one job id. Each may get another worker, so they pass files through the volume.
+# Three tasks under one job id. Each may get another worker, and starts with the files that the last wrote.
 name: kepler
 ---
 name: prepare

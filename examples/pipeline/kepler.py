@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import statistics
 import sys
 from pathlib import Path
@@ -11,23 +10,20 @@ from pathlib import Path
 PLANETS = [(0.387, 0.241), (0.723, 0.615), (1, 1), (1.524, 1.881), (5.203, 11.86), (9.537, 29.45)]
 UNSEEN = [(19.19, 84.02), (30.07, 164.8)]
 
-FOLDER = Path(f"~/results/kepler-{os.environ['POOLFORM_JOB_ID']}").expanduser()
-
 
 def prepare():
-    FOLDER.mkdir(exist_ok=True)
-    (FOLDER / "data.json").write_text(json.dumps([[math.log(value) for value in planet] for planet in PLANETS]))
+    Path("data.json").write_text(json.dumps([[math.log(value) for value in planet] for planet in PLANETS]))
     print(f"prepared {len(PLANETS)} planets")
 
 
 def fit():
-    line = statistics.linear_regression(*zip(*json.loads((FOLDER / "data.json").read_text()), strict=True))
-    (FOLDER / "model.json").write_text(json.dumps(line))
+    line = statistics.linear_regression(*zip(*json.loads(Path("data.json").read_text()), strict=True))
+    Path("model.json").write_text(json.dumps(line))
     print(f"period = distance ^ {line.slope:.2f}")
 
 
 def evaluate():
-    slope, intercept = json.loads((FOLDER / "model.json").read_text())
+    slope, intercept = json.loads(Path("model.json").read_text())
     worst = max(abs(math.exp(intercept) * distance**slope / period - 1) for distance, period in UNSEEN)
     print(f"Uranus and Neptune are off by at most {worst:.2%}")
     if worst > 0.01:

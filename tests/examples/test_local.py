@@ -53,7 +53,9 @@ def test_a_sweep_finds_the_bandwidth_that_leaves_only_the_noise(project):
 
 def test_a_pipeline_passes_its_files_on(project):
     output = run(project, "A pipeline")
-    assert re.search(r"prepared 6 planets.*period = distance \^ 1\.50.* at most 0\.\d\d%", output, re.DOTALL), output
+    assert re.search(
+        r"prepared 6 planets.*period = distance \^ 1\.50.* at most 0\.\d\d%.*model\.json", output, re.DOTALL
+    ), output
 
 
 def test_a_script_gathers_its_jobs_answers_and_leaves_no_worker(project):

@@ -110,6 +110,23 @@ def ended_job(state):
 
 
 @pytest.mark.slow
+def test_artifacts_that_do_not_fit_at_home_wait_on_the_worker_until_that_needs_the_room(project, tmp_path):
+    with project.our_disk.full():
+        os.truncate(project.our_disk.folder / "filler", (project.our_disk.folder / "filler").stat().st_size - 15 * MIB)
+        (id,) = project.stack.submit({"setup": "true", "run": f"echo a > small; head -c {10 * MIB} /dev/zero > large"})
+        job = project.await_job(id, "SUCCEEDED")
+        assert vars(job.artifacts) == {"files": 1, "bytes": 2, "left_behind": 10 * MIB}
+        assert (
+            "only on dev-0, for now: 1 file (10Mi: large), since the disk of poolform's home is too full" in job.reason
+        )
+        assert [each.size for each in project.stack.fetch(id, to=tmp_path)] == [10 * MIB, 2]
+    until(lambda: list(project.home.glob("workers/*/*/*/uncollected/*")))
+    with project.workers_disk.full():
+        until(lambda: project.job(id).reason == "not kept from dev-0: 1 file (10Mi: large), since it needed the room")
+    assert project.run("echo next") == "next\n"
+
+
+@pytest.mark.slow
 def test_a_log_too_large_for_the_stores_disk_waits_on_its_worker(project):
     with project.our_disk.full():
         os.truncate(project.our_disk.folder / "filler", (project.our_disk.folder / "filler").stat().st_size - 12 * MIB)

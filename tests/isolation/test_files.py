@@ -11,6 +11,7 @@ from tests.isolation.conftest import write_files
 pytestmark = pytest.mark.slow
 
 VOLUMES = {"~/data": "data", "~/sky_workdir/checkpoints": "checkpoints", "~/deep/er/volume": "deep"}
+VOLUMES["~/.cache/models"] = "models"
 SETUP = """set -e
 mkdir -p ~/tools; echo tool > ~/tools/made
 [ -e ~/weights ] || head -c 40000000 /dev/zero > ~/weights
@@ -93,7 +94,7 @@ def test_files_arrive_as_they_were_every_time(pool):
     [
         'rm -rf "$PWD"',
         "rm -rf ~",
-        "rm -rf ~/* src/deep",
+        "rm -rf ~/* ~/.cache/* src/deep",
         "rm src/deep/a.py ~/tools/made",
         "chmod 000 . ~/tools",
         "rm ~/data; mkdir ~/data; cd ..; mv sky_workdir elsewhere; touch sky_workdir",
@@ -102,7 +103,8 @@ def test_files_arrive_as_they_were_every_time(pool):
 )
 def test_nothing_that_a_job_does_to_its_folders_breaks_the_next(pool, harm):
     (pool.volumes["data"] / "there").write_text("data\n")
-    look = "cat src/deep/a.py ~/tools/made ~/data/there; wc -c < ~/weights; echo $FROM_SETUP; stat -c %a ."
+    look = "[ -L ~/.cache/models ] && cat src/deep/a.py ~/tools/made ~/data/there"
+    look += "; wc -c < ~/weights; echo $FROM_SETUP; stat -c %a ."
     for job in ({}, {"setup": "true"}):
         pool.stack.wait(pool.submit(run=harm, **job))
         for later in ({"setup": "true"}, {}):

@@ -85,3 +85,14 @@ def test_secrets_are_masked_before_they_are_written(pool):
     setup_log = next(pool.project.home.glob("workers/*/*/node0/attempts/setup/log"))
     until(lambda: setup_log.read_text() == "***\nlater ***\n")
     assert pool.project.files_with(SECRET) == pool.project.files_with("pool-77e1a0b4") == []
+
+
+@pytest.mark.parametrize(
+    ("victim", "cause"),
+    [("$PPID", "was killed by signal 9"), ("$(ps -o ppid= $PPID)", "dev-0 was lost: node 0 has died")],
+    ids=["keeper", "daemon"],
+)
+def test_a_job_that_keeps_causing_its_own_loss_fails_with_the_cause(pool, victim, cause):
+    job = pool.project.await_job(pool.submit(run=f"kill -9 {victim}; sleep 600"), "FAILED", attempts=3)
+    assert job.reason.startswith("it crashed 3 times") and job.reason.endswith(cause)
+    assert pool.run("echo next") == "next\n"

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from tests.harness import until
 from tests.packages import write_project
 
 pytestmark = pytest.mark.slow
@@ -64,6 +65,15 @@ def test_an_environment_that_the_pool_made_is_the_jobs_own_too(pool):
     jobs = [{"before": change, "run": VERSION}, {"setup": change, "run": f"~/other/bin/{VERSION}"}]
     jobs.append({"run": f"source ~/other/bin/activate; {VERSION}; deactivate; {VERSION}"})
     assert pool.together(*jobs) == ["2.0\n", "2.0\n", "3.0\n1.0\n"]
+
+
+def test_what_a_job_compiles_of_the_pools_packages_serves_the_next(pool):
+    cached = "python -B -c 'import lib, os; print(os.path.exists(lib.__cached__))'"
+    activate = "source ~/other/bin/activate; uv pip list -q >/dev/null"
+    pool.project.cli("ssh", "dev-0", "--", "rm -rf ~/other/lib/*/site-packages/lib/__pycache__")
+    assert pool.run(f"{activate}; {cached}; {VERSION}") == "False\n3.0\n"
+    until(lambda: list(pool.project.home.glob("workers/*/*/node0/home/other/lib/*/site-packages/lib/__pycache__/*")))
+    assert pool.run(f"{activate}; {cached}") == "True\n"
 
 
 def test_a_script_called_pipeline_keeps_its_flags(pool):

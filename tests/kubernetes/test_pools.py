@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from tests.contract import check_ssh_between_nodes
 from tests.emulators.kubernetes.cluster import collection
 from tests.harness import until
 
@@ -97,6 +98,7 @@ def test_two_pods_wait_for_gpus_without_the_lock_and_then_run_one_job(cluster, p
     output = project.run('echo "rank $SKYPILOT_NODE_RANK on $(hostname) $NCCL_IB_HCA $UCX_NET_DEVICES"', num_nodes=2)
     (name,) = [found["metadata"]["name"] for found in cluster.objects("statefulsets")]
     assert all(f"rank {rank} on {name}-{rank} mine mlx5_0:1," in output for rank in (0, 1))
+    check_ssh_between_nodes(project, f"{name}-1")
     assert project.stack.plan().changes == ()
     assert project.files_with("open sesame") == []
 

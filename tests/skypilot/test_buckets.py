@@ -177,10 +177,11 @@ def test_paths_outside_the_home_are_made_with_sudo_where_the_user_has_it(tmp_pat
     steps = (
         "make_folder(Path('/data/in')); make_link(Path('/out'), Path('/gone')); make_link(Path('/out'), Path('/data'))"
     )
-    python = f"/opt/poolform/runtimes/*/bin/python -B -c \"from files import *; {steps}; Path('/out/in/x').touch()\""
+    program = f"from worker.files import *; {steps}; Path('/out/in/x').touch()"
+    python = f'/opt/poolform/runtimes/*/bin/python -B -c "{program}"'
     as_user = f"cd /opt/code; setpriv --reuid=$(id -u ubuntu) --regid=$(id -g ubuntu) --clear-groups {python} 2>&1"
     with Lab(tmp_path) as lab:
-        code = {"/opt/code/files.py": (ROOT / "worker/files.py").read_text()}
+        code = {f"/opt/code/{path}": (ROOT / path).read_text() for path in ("worker/files.py", "worker/credentials.py")}
         host = lab.host("vm", files=code)
         assert "Permission denied: '/data'" in host.run(f"{as_user} || true")
         host.run("install -m 4755 /usr/bin/setpriv /run/setpriv; mkdir -p /usr/local/bin")

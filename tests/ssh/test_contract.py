@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from poolform.model.errors import PoolformError
-from tests.contract import Subject, check_contract
+from tests.contract import Subject, check_contract, check_ssh_between_nodes
 from tests.harness import until
 
 pytestmark = pytest.mark.slow
@@ -65,6 +65,7 @@ def test_a_worker_of_two_hosts_through_a_break_a_reboot_and_a_new_host_key(lab, 
     assert [node.address for node in project.workers()["lab-0"].nodes] == [one.address, two.address]
     assert not other.path(".poolform").exists()
     assert "two heard one" in project.run(EXCHANGE, num_nodes=2)
+    check_ssh_between_nodes(project, "two")
 
     (project.folder / "note").write_text("for the second node")
     project.cli("cp", "--node", 1, "note", "lab-0:")

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 
 SHAPE = {"nodes": 1, "cpus": 4, "memory": 1 << 30}
 TASK = {"name": None, "pool": "p", "need": encode_need(Need()), "own_pool": None, "on_event": "true", "files": {}}
-TASK |= {"max_restarts": 0, "recover_on": []}
+TASK |= {"setup": "", "max_restarts": 0, "recover_on": []}
 
 
 @pytest.fixture

@@ -22,6 +22,8 @@ _FORKS.set_forkserver_preload(
 class NoSetUp:
     """In place of Readiness and its connection, since these machines run nothing to log in to."""
 
+    is_outdated = False
+
     def __init__(self, project, worker, *_):
         self._shape, self.closed = worker.offer.shape, asyncio.Event()
 

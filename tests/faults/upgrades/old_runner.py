@@ -6,7 +6,7 @@ import socketserver
 
 import msgpack
 
-from tests.faults.upgrades.recording import dumps, loads
+from tests.faults.upgrades.recording import loads
 
 # Calls that change nothing, and may come any number of times.
 QUESTIONS = ("hello", "ping", "read_log")
@@ -38,14 +38,8 @@ class OldRunner(socketserver.ThreadingTCPServer):
         self.orders = [call for call in calls if call["call"] not in QUESTIONS]
         self.script = [message for message in messages if "reply" not in message]
         self.surprises = []
-        # Today's ids of the attempts that were started in the recording.
-        self.ids = {}
 
     def answer(self, call, arguments):
-        if call == "start":
-            starts = [order["arguments"][0] for order in self.orders if order["call"] == "start"]
-            self.ids |= {old["id"]: arguments[0]["id"] for old in starts if old["tag"] == arguments[0]["tag"]}
-        arguments = renamed(arguments, {new: old for old, new in self.ids.items()})
         if call in ("hello", "ping") and not arguments:
             return self.hello if call == "hello" else None
         if call == "read_log" and len(arguments) == 4:
@@ -62,14 +56,7 @@ class OldRunner(socketserver.ThreadingTCPServer):
     def news(self):
         while self.script and self.script[0].get("number") not in [order["number"] for order in self.orders]:
             if "call" not in (message := self.script.pop(0)):
-                yield renamed(message, self.ids)
-
-
-def renamed(value, ids):
-    text = dumps(value)
-    for old, new in ids.items():
-        text = text.replace(old, new)
-    return loads(text)
+                yield message
 
 
 class _Conversation(socketserver.StreamRequestHandler):

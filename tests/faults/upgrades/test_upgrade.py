@@ -4,10 +4,13 @@ import contextlib
 import fcntl
 import importlib.metadata
 import json
+import os
+import secrets
 import shutil
 import sqlite3
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +23,7 @@ from tests.faults.upgrades.declared import desire_of
 from tests.faults.upgrades.old_runner import OldRunner, covers
 from tests.faults.upgrades.recording import FOLDER, HOST, STATE, STORE, VERSIONS, declared
 from tests.harness import until
+from tests.ports import free_ports
 
 each_version = pytest.mark.parametrize("version", sorted(VERSIONS.iterdir()), ids=lambda path: path.name)
 
@@ -63,6 +67,12 @@ def old_node(version, node, installation):
     runner = OldRunner((version / "wire.jsonl").read_text().splitlines(), json.loads(node.launch.read_text())["token"])
     threading.Thread(target=runner.serve_forever, daemon=True).start()
     node.runner_port.write_text(str(runner.server_address[1]))
+    node.token.write_bytes(runner.token)
+    for pipe in (node.commands, node.events):
+        os.mkfifo(pipe)
+    node.attempt("running").path.mkdir(parents=True)
+    node.attempt("running").write({"phase": "run", "nodes": [0]})
+    (short := Path(f"/tmp/pf-{secrets.token_hex(4)}")).symlink_to(node.root)
     node.environment.mkdir()
     (node.environment / "built-from").write_text("an older Python and Ray")
     with (
@@ -71,11 +81,10 @@ def old_node(version, node, installation):
         subprocess.Popen(["sleep", "900"], start_new_session=True) as daemon,
     ):
         fcntl.flock(lock, fcntl.LOCK_EX)
-        info = {"pid": daemon.pid, "ray_port": 1, "short": str(installation / "short"), "prefix": str(installation)}
+        info = {"pid": daemon.pid, "ray_port": free_ports(1)[0], "short": str(short), "prefix": str(installation)}
         node.info.write_text(json.dumps(info))
         try:
-            yield runner
-            assert daemon.poll() is None
+            yield runner, daemon
         finally:
             daemon.kill()
             runner.shutdown()
@@ -86,7 +95,7 @@ def old_node(version, node, installation):
 def test_an_older_stack_opens_whole_and_its_worker_and_jobs_go_on(version, project, tmp_path):
     node = restore(version, project)
     launch = node.launch.read_text()
-    with old_node(version, node, tmp_path) as runner:
+    with old_node(version, node, tmp_path) as (runner, daemon):
         for now, then in zip(
             project.json("jobs", "--all"), json.loads((version / "jobs.json").read_text()), strict=True
         ):
@@ -103,15 +112,18 @@ def test_an_older_stack_opens_whole_and_its_worker_and_jobs_go_on(version, proje
         assert len(runner.orders) == orders
         runner.hello["protocol"] -= 1000
 
-        until(lambda: runner.surprises or project.job(5).status == "RUNNING")
-        assert runner.surprises == []
-        project.stack.cancel(5, all_users=True)
-        until(lambda: runner.surprises or not runner.orders)
-        assert runner.surprises == []
-        ends = [(job.status, job.attempts) for job in project.stack.jobs([3, 4, 5])]
-        assert ends == [("SUCCEEDED", 1), ("SUCCEEDED", 1), ("CANCELLED", 1)]
-        assert (project.log(3), project.log(4)) == ("before\nafter\n", "a file of the job's own\n")
-        # Either would have pulled Ray from under the running job.
-        assert node.launch.read_text() == launch
+        # It finishes its job, and is given no other.
+        project.await_job(3, "SUCCEEDED", attempts=1)
+        until(lambda: "it runs an older poolform" in (project.job(4).reason or ""))
+        assert (project.log(3), project.job(4).attempts, runner.surprises) == ("before\nafter\n", 0, [])
+        # Any of these would have pulled Ray from under the running job.
+        assert daemon.poll() is None and node.launch.read_text() == launch
         assert (node.environment / "built-from").read_text() == "an older Python and Ray"
-        project.cli("scheduler", "stop")
+
+        shutil.rmtree(node.attempt("running").path)
+        daemon.wait(120)
+    project.await_job(5, "RUNNING")
+    project.stack.cancel(5, all_users=True)
+    assert [(job.status, job.attempts) for job in project.stack.wait([4, 5])] == [("SUCCEEDED", 1), ("CANCELLED", 1)]
+    assert project.log(4) == "a file of the job's own\n"
+    project.cli("scheduler", "stop")
