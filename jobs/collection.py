@@ -202,7 +202,8 @@ class Collector:
             while not copied.obstacle and (listing := await self._call("list_files", row.attempt, row.node))["count"]:
                 name = f"{attempt.job}/{attempt.id}-{rank}-{secrets.token_hex(3)}"
                 # What is missing from the folder by now is what was collected, and not what the job deleted.
-                copied = await self._collect(attempt, rank, {**listing, "removed": []}, name, math.inf, deadline)
+                listing["removed"] = []
+                copied = await self._collect(attempt, rank, listing, name, math.inf, deadline)
 
     async def _collect_pool(self, ran: Sequence[AnyRow], node: int, deadline: float) -> None:
         if not (candidates := [each for each in ran if not each.private] or ran[-1:]):

@@ -125,5 +125,6 @@ def test_an_older_stack_opens_whole_and_its_worker_and_jobs_go_on(version, proje
     project.await_job(5, "RUNNING")
     project.stack.cancel(5, all_users=True)
     assert [(job.status, job.attempts) for job in project.stack.wait([4, 5])] == [("SUCCEEDED", 1), ("CANCELLED", 1)]
-    assert project.log(4) == "a file of the job's own\n"
+    # Its secret happens to be "of the job".
+    assert project.log(4) == "a file ***'s own\n"
     project.cli("scheduler", "stop")
