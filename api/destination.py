@@ -1,17 +1,19 @@
 """The folder that artifacts are fetched to. Nothing that a job names or links to leads a write out of it."""
 
 import contextlib
+import hashlib
 import os
 import posixpath
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from ..model.errors import PoolformError
+from ..model.project import private_folder
 from ..worker import archive
 from ..worker.archive import File
-from ..worker.files import fingerprint, status_of
-from ..worker.layout import is_out_of_room
+from ..worker.files import fingerprint, set_aside, status_of
+from ..worker.layout import is_out_of_room, read_json, some_of, write_json
 
 # Gets how many bytes have been written, and how many there are in all.
 Progress = Callable[[int, int], None]
@@ -22,16 +24,43 @@ def local_link(name: str, rank: int, file: File) -> str | None:
     target = posixpath.normpath(posixpath.join(posixpath.dirname(file["path"]), file.get("link", "")))
     if target.startswith("/") or target.partition("/")[0] == "..":
         return None
-    target_name = posixpath.normpath(f"node-{rank}/" * bool(rank) + archive.name_of(f"{target}/"))
+    target_name = posixpath.normpath(archive.name_of(f"{target}/", rank))
     return posixpath.relpath(f"/{target_name}", posixpath.dirname(f"/{name}"))
 
 
 class Destination:
-    def __init__(self, folder: Path, say: Callable[[str], None], on_progress: Progress | None) -> None:
+    def __init__(self, folder: Path, records: Path, say: Callable[[str], None], on_progress: Progress | None) -> None:
+        # Its files say what earlier fetches wrote, which tells that from what someone has changed since.
+        self._records = records
+        self._written: dict[int, dict[str, list[int]]] = {}
         self._folder, self._say, self._on_progress = folder, say, on_progress
         self._done = self._total = 0
         # Set from another thread, to end a write.
         self.is_abandoned = False
+
+    def _record(self, job: int) -> Path:
+        return self._records / hashlib.sha256(os.fsencode(os.path.realpath(self._folder / str(job)))).hexdigest()[:24]
+
+    def _written_for(self, job: int) -> dict[str, list[int]]:
+        if job not in self._written:
+            self._written[job] = read_json(self._record(job)) or {}
+        return self._written[job]
+
+    def save(self) -> None:
+        for job, written in self._written.items():
+            with contextlib.suppress(OSError):
+                write_json(private_folder(self._records) / self._record(job).name, dict(written))
+
+    def tell_of_stale_files(self, job: int, names: Collection[str]) -> None:
+        """They are not deleted, since a job that has lost its worker has no other copy."""
+        gone = self._written_for(job).keys() - names
+        if stale := sorted(name for name in gone if os.path.lexists(self._folder / str(job) / name)):
+            self._say(f"Job {job} no longer has these, which an earlier fetch left in its folder: {some_of(stale)}.")
+
+    def _make_way(self, job: int, name: str, path: Path) -> None:
+        status = status_of(path)
+        if status and not stat.S_ISLNK(status.st_mode) and self._written_for(job).get(name) != fingerprint(status):
+            self._say(f"{path} is in the way, and no fetch left it like that, so it is kept as {set_aside(path).name}.")
 
     def has(self, job: int, name: str, file: File) -> bool:
         """As an earlier fetch left it."""
@@ -65,8 +94,14 @@ class Destination:
                 # An earlier fetch may have left a link where there is a folder now.
                 if os.path.islink(folder := folder / part):
                     folder.unlink()
+                elif folder.is_file():
+                    self._say(
+                        f"Job {job} has a folder at {folder} now, so the file is kept as {set_aside(folder).name}."
+                    )
                 folder.mkdir(exist_ok=True)
-            archive.write(file, self._counted(pieces), folder / parts[-1])
+            self._make_way(job, name, path := folder / parts[-1])
+            archive.write(file, self._counted(pieces), path)
+            self._written_for(job)[name] = fingerprint(path.lstat())
         except OSError as error:
             if is_out_of_room(error):
                 raise PoolformError(

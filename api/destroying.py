@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 from ..jobs import queue, removal, roster, schema, service, spend
+from ..jobs.lifecycle import UNFINISHED
 from ..jobs.queue import Selection
-from ..jobs.store import Store
+from ..jobs.store import AnyRow, Store
 from ..model.errors import PoolformError
 from ..model.infras import rules
 from ..stacks.locks import stack_lock
@@ -62,12 +63,37 @@ def destroy(context: Context, force: bool, delete_volumes: bool, approve: Callab
     return planned.plan
 
 
-def _patience(store: Store) -> float:
-    """Longer while a worker that answers may be handing over a cancelled job's artifacts."""
+def _is_collecting(store: Store) -> bool:
+    """Whether a worker that answers may be handing over a cancelled job's artifacts."""
     with store.read() as connection:
         answering = {name for name, row in roster.rows(connection, schema.workers).items() if not row["reason"]}
-        collecting = any(each.private and each.worker in answering for each in roster.live_attempts(connection))
-    return removal.PATIENCE if collecting else _CANCEL_PATIENCE
+        return any(each.private and each.worker in answering for each in roster.live_attempts(connection))
+
+
+async def _cancel_all(context: Context) -> None:
+    store = context.store
+    is_repeated = all(job.status == "CANCELLING" for job in _unfinished(store))
+    if not (cancelled := queue.cancel(store, Selection(), context.user)):
+        return
+    context.say(f"Cancelling {len(cancelled)} unfinished job(s) ...")
+    service.wake(context.project)
+    await _while(lambda: roster.has_unfinished_jobs(store), _CANCEL_PATIENCE)
+    if not is_repeated and _is_collecting(store):
+        context.say(
+            "Collecting their artifacts, for at most 15 minutes. To do without, press Ctrl-C and destroy again."
+        )
+        await _while(lambda: _is_collecting(store), removal.PATIENCE)
+
+
+def _unfinished(store: Store) -> list[AnyRow]:
+    with store.read() as connection:
+        return queue.find(connection, Selection(), schema.jobs.c.status, where=schema.jobs.c.status.in_(UNFINISHED))
+
+
+async def _while(condition: Callable[[], bool], patience: float) -> None:
+    deadline = time.monotonic() + patience
+    while condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
 
 
 async def _tear_down(context: Context, planned: planning.Planned, force: bool, delete_volumes: bool) -> None:
@@ -75,12 +101,8 @@ async def _tear_down(context: Context, planned: planning.Planned, force: bool, d
     # Fails now, before any job is cancelled, if another user's command is at work.
     async with stack_lock(project, writer):
         pass
-    if force and (cancelled := queue.cancel(store, Selection(), context.user)):
-        context.say(f"Cancelling {len(cancelled)} unfinished job(s) ...")
-        service.wake(project)
-        began = time.monotonic()
-        while roster.has_unfinished_jobs(store) and time.monotonic() < began + _patience(store):
-            await asyncio.sleep(0.1)
+    if force:
+        await _cancel_all(context)
     was_running = service.stop(project)
     try:
         # With no pools in the store, no job can be submitted from here on.

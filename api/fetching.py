@@ -69,9 +69,12 @@ def fetch(
     if not (jobs := _chosen(context, ids, name)):
         return []
 
+    destination = Destination(to, context.project.folder / "fetched", context.say, on_progress)
+
     async def run() -> tuple[list[_Found], list[str]]:
         async with contextlib.AsyncExitStack() as connections:
-            fetcher = _Fetcher(context, connections, Destination(to, context.say, on_progress))
+            connections.callback(destination.save)
+            fetcher = _Fetcher(context, connections, destination)
             found = await fetcher.find(jobs, paths)
             if not only_list and not await fetcher.copy(found):
                 # A job may have ended meanwhile, and then its files are in an archive.
@@ -84,10 +87,17 @@ def fetch(
         if lost := uncollected.lost_of(context.store, job.id):
             context.say(f"Job {job.id}: {lost}.")
     if problems:
-        raise PoolformError("\n".join(problems[:_MOST_PROBLEMS]) + "\nAll else was fetched." * (not only_list))
+        raise PoolformError(
+            "\n".join([*dict.fromkeys(problems)][:_MOST_PROBLEMS]) + "\nAll else was fetched." * (not only_list)
+        )
     if unmatched := [path for path in paths if not any(archive.matches(each.name, [path]) for each in found)]:
         which = some_of([str(job.id) for job in jobs])
         raise PoolformError(f'No artifact of job {which} matches "{unmatched[0]}". "--list" shows what there is.')
+    names: dict[int, set[str]] = {}
+    for each in () if paths or only_list else found:
+        names.setdefault(each.job, set()).add(each.name)
+    for id, of_job in names.items():
+        destination.tell_of_stale_files(id, of_job)
     for job in () if found else jobs[:_MOST_PROBLEMS]:
         context.say(f"Job {job.id} has no artifacts{_why_none(context, job)}.")
     return [Artifact(each.job, each.name, each.file["size"], each.source.worker) for each in found]
@@ -114,7 +124,7 @@ def _why_none(context: Context, job: Job) -> str:
     if not job.attempts:
         return ": it has not run"
     if not is_private(row):
-        return f": it ran in the pool's own folder. Try: poolform cp {row.worker}:PATH ."
+        return f': it ran in the pool\'s own folder. Use "poolform cp {row.worker}:PATH .", or run it with --workdir'
     return ": its job file turns them off" if not artifact_rules(row) else " yet" * (not job.finished)
 
 
@@ -142,6 +152,9 @@ class _Fetcher:
 
     async def find(self, jobs: Sequence[Job], paths: Sequence[str]) -> list[_Found]:
         found = [each for job in jobs if job.attempts for each in await self._files_of(job.id)]
+        if paths and {(job.id, path) for job in jobs for path in paths} <= {(each.job, each.name) for each in found}:
+            # Each file that was named is here, so a worker that does not answer has nothing to add.
+            self.problems.clear()
         return [each for each in found if not paths or archive.matches(each.name, paths)]
 
     async def _files_of(self, job: int) -> list[_Found]:

@@ -117,7 +117,7 @@ def merged(archives: Iterable[Archive]) -> dict[tuple[int, str], Stored]:
 
 def names(keys: Collection[tuple[int, str]]) -> dict[tuple[int, str], str]:
     """The name that each rank's file has for users. No two are the same, and none lies under another."""
-    plain = {key: f"node-{key[0]}/" * bool(key[0]) + archive.name_of(key[1]) for key in keys}
+    plain = {key: archive.name_of(key[1], key[0]) for key in keys}
     folders = {name[:at] for name in plain.values() for at, letter in enumerate(name) if letter == "/"}
     taken, result = {*plain.values(), *folders}, dict[tuple[int, str], str]()
     used: set[str] = set()
@@ -154,7 +154,7 @@ def inheritance(
             if source in (0, rank):
                 manifest[path] = entry(each)
             elif source >= ranks and not rank:
-                manifest[f"{WORKDIR}/node-{source}/{archive.name_of(path)}"] = entry(each)
+                manifest[f"{WORKDIR}/{archive.name_of(path, source)}"] = entry(each)
         name = _digest(data := json.dumps(manifest).encode())
         manifests[name] = data
         return name

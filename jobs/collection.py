@@ -151,7 +151,7 @@ class Collector:
         except (OSError, BucketError) as error:
             copied = Copied([], _cannot_store(error))
         why = copied.obstacle or "they are over the limit of its artifacts"
-        await self._note_now(attempt.id, attempt.job, node, totals(listing, copied.files), why)
+        await self._note_now(attempt.id, attempt.job, node, totals(listing, copied.files, rank), why)
         await self._call("mark_collected", attempt.id, node, copied.files)
         return copied
 
@@ -224,7 +224,7 @@ class Collector:
                 except (OSError, BucketError) as error:
                     copied, kept = Copied([], _cannot_store(error)), []
                 theirs = {**listing, "files": files, "count": len(files), "size": sum(file["size"] for file in files)}
-                left = totals(cast(Listing, theirs), kept)
+                left = totals(cast(Listing, theirs), kept, rank)
                 await self._note_now(
                     uncollected.IN_POOL_FOLDER + attempt.id, attempt.job, node, left, copied.obstacle or ""
                 )

@@ -61,13 +61,18 @@ def _workdir(value: object) -> object:
     return value if isinstance(value, str | Repository | None) else Repository.model_validate(value)
 
 
+def _pattern(pattern: str) -> str:
+    if not pattern or pattern.startswith("!"):
+        raise ValueError('expected a pattern such as "*.pt". There is no "!": use both "include" and "exclude".')
+    return pattern
+
+
+Patterns = Several[Annotated[Text, AfterValidator(_pattern)]]
+
+
 class Artifacts(Model):
-    include: Several[Annotated[Text, Field(min_length=1)]] = Field(
-        default=(), description="Keep only what these patterns match. The default is everything."
-    )
-    exclude: Several[Annotated[Text, Field(min_length=1)]] = Field(
-        default=(), description="Keep nothing that these patterns match."
-    )
+    include: Patterns = Field(default=(), description="Keep only what these patterns match. The default is everything.")
+    exclude: Patterns = Field(default=(), description="Keep nothing that these patterns match.")
     limit: Size | None = Field(default=None, description="How much to collect from each node. The default is 5Gi.")
 
 

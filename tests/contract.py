@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from poolform.model.infras import rules
 from tests.harness import processes_of, until
 from tests.packages import write_wheels
 
@@ -50,6 +51,19 @@ def check_isolation_and_artifacts(project):
         assert (project.folder / f"fetched/{id}/result").read_text() == f"{version} of {version}\n"
 
 
+def check_mounts_outside_the_home(project):
+    """Two jobs that would fit side by side want different files at one path."""
+    look = "cat /tmp/mounted/token; sleep 1; cat /tmp/mounted/token"
+    ids = {}
+    for version in ("1.0", "2.0"):
+        mounts = {"/tmp/mounted/token": str(project.folder / f"token-{version}")}
+        (ids[version],) = project.stack.submit({"resources": {"cpus": "100m"}, "file_mounts": mounts, "run": look})
+    for version, id in ids.items():
+        project.await_job(id, "SUCCEEDED")
+        assert project.log(id) == f"of {version}" * 2
+    project.run("[ ! -e /tmp/mounted ]")
+
+
 def check_ssh_between_nodes(project, second_host):
     """For a worker of two nodes."""
     script = "[ $NODE_RANK = 1 ] || ssh $(echo \"$SKYPILOT_NODE_IPS\" | tail -n 1) 'echo $NODE_RANK $(uname -n)'"
@@ -89,6 +103,8 @@ def check_contract(project, subject, monkeypatch):
         assert output == f"one\n{AWKWARD}|{len(SECRET)}|pool-0|"
 
         check_isolation_and_artifacts(project)
+        if rules(subject.pool["infra"].partition("/")[0]).absolute_mounts:
+            check_mounts_outside_the_home(project)
 
         # Grow and roll at once: the first machine is kept, and both get the new set-up.
         write(2, "two")

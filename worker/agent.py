@@ -256,11 +256,14 @@ class Agent:
         if request["id"] == SETUP:
             return env
         pythons = self._pythons or pool_pythons.load(self._node)
+        env.setdefault("CONDA_ENVS_PATH", f"{folder.path}/conda")
         own = job_python.variables(self._node, pythons, folder.pythons, env["PATH"])
         # Hugging Face keeps a login in its download cache, where the next person's job would find it.
-        if "HF_HOME" not in env and not os.path.exists(f"{home}/{CACHE}/huggingface/token"):
+        if env.keys().isdisjoint(("HF_HOME", "HF_TOKEN_PATH")) and not os.path.exists(
+            f"{home}/{CACHE}/huggingface/token"
+        ):
             own["HF_TOKEN_PATH"] = f"{folder.path}/huggingface/token"
-        return env | {name: value for name, value in own.items() if name == "PATH" or name not in request["env"]}
+        return env | own
 
     def _ray_env(self, request: Request) -> dict[str, str]:
         env = QUIET_RAY | {"RAY_TMPDIR": f"{self._info['short']}/attempts/{request['id']}"}
@@ -301,7 +304,7 @@ class Agent:
                 keep_spares(self._node, folder)
                 with self._files.lock:
                     self._files.uncollected.keep(folder)
-            remove_tree(folder.path)
+            self._node.discard(folder.path)
         if time.monotonic() > self._pruned_at + 3600:
             self._pruned_at = time.monotonic()
             self._blobs.prune(_BLOB_LIFETIME)

@@ -32,9 +32,10 @@ def describe(root: Path, path: str, status: os.stat_result) -> File:
     return {**file, "size": 0, "link": os.readlink(root / path)} if stat.S_ISLNK(status.st_mode) else file
 
 
-def name_of(path: str) -> str:
-    """As users know it: from the working folder, with the rest of the home under `home/`."""
-    return path.removeprefix(f"{WORKDIR}/") if path.startswith(f"{WORKDIR}/") else f"home/{path}"
+def name_of(path: str, rank: int = 0) -> str:
+    """As users know it: from the working folder, with the rest of the home under `home/` and other ranks' apart."""
+    name = path.removeprefix(f"{WORKDIR}/") if path.startswith(f"{WORKDIR}/") else f"home/{path}"
+    return f"node-{rank}/{name}" if rank else name
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:

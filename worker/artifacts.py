@@ -14,7 +14,7 @@ from typing import TypedDict
 from . import archive
 from .archive import File
 from .credentials import is_credential
-from .files import fingerprint, remove_tree, walk
+from .files import fingerprint, walk
 from .layout import LEAST_ROOM, AttemptFolder, NodeFolder, is_out_of_room, read_json, write_json
 from .snapshot import Snapshot
 
@@ -25,7 +25,7 @@ MOST_FILES = 100_000
 
 _CACHE = re.compile(
     r"(.*/)?(\.cache|__pycache__|node_modules|site-packages|[^/]+\.egg-info|\.ipynb_checkpoints)"
-    r"|\.(nv|triton|npm|conda|rustup|cargo|local/(lib|bin|share/uv))",
+    r"|\.(nv|triton|npm|conda|rustup|cargo|mamba|pixi|pyenv|local/(lib|bin|share/(uv|mamba|pipx)))|micromamba",
     re.DOTALL,
 )
 # A folder with one of these is an environment or a cache, whatever its name.
@@ -46,6 +46,8 @@ class Listing(TypedDict):
     # What the job was given and has deleted.
     removed: list[str]
     credentials: list[str]
+    # How many files the job's patterns leave out.
+    unchosen: int
     # By the node's clock.
     at: float
 
@@ -83,9 +85,13 @@ class Written:
         known = self._known_files()
         changed: list[File] = []
         credentials: list[str] = []
+        unchosen = 0
         for path, status in self._present() if known is not None and self.rules else ():
             assert known is not None
-            if known.pop(path, None) == fingerprint(status) or not self._is_chosen(path):
+            if known.pop(path, None) == fingerprint(status):
+                continue
+            if not self._is_chosen(path):
+                unchosen += 1
                 continue
             if is_credential(path):
                 credentials.append(path)
@@ -99,6 +105,7 @@ class Written:
             "size": sum(file["size"] for file in changed),
             "removed": sorted(path for path in known or () if not os.path.lexists(self.home / path))[:MOST_FILES],
             "credentials": sorted(credentials)[:MOST_FILES],
+            "unchosen": unchosen,
             "at": time.time(),
         }
 
@@ -184,11 +191,15 @@ class Totals(TypedDict):
     names: list[str]
 
 
-def totals(listing: Listing, less: Sequence[File] = ()) -> Totals:
+def totals(listing: Listing, less: Sequence[File] = (), rank: int = 0) -> Totals:
     gone = {file["path"] for file in less}
     largest = [file["path"] for file in reversed(listing["files"]) if file["path"] not in gone][:3]
     size = listing["size"] - sum(file["size"] for file in less)
-    return {"files": listing["count"] - len(less), "bytes": size, "names": list(map(archive.name_of, largest))}
+    return {
+        "files": listing["count"] - len(less),
+        "bytes": size,
+        "names": [archive.name_of(path, rank) for path in largest],
+    }
 
 
 class Uncollected:
@@ -209,7 +220,7 @@ class Uncollected:
         others = {other: counts for other, counts in self.totals.items() if other != id}
         self.totals = others | {id: left} if left and left["files"] else others
         if id not in self.totals:
-            remove_tree(self._folder / id)
+            self._node.discard(self._folder / id)
 
     def keep(self, attempt: AttemptFolder) -> None:
         """Moves the attempt's folder here, if anything in it has not been collected."""
@@ -222,7 +233,7 @@ class Uncollected:
                     with contextlib.suppress(OSError):
                         (attempt.home / path).unlink()
         for name in set(os.listdir(attempt.path)) - {"home", "known.json", "artifacts.json", "state.json"}:
-            remove_tree(attempt.path / name)
+            self._node.discard(attempt.path / name)
         # On a disk with no room even for this, the files go, as they would a moment later.
         with contextlib.suppress(OSError):
             write_json(attempt.path / "totals.json", totals(listing))

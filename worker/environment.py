@@ -28,17 +28,6 @@ QUIET_RAY = {
     "RAY_USAGE_STATS_PROMPT_ENABLED": "0",
 }
 
-# Finds the next uv on the path. For `--system`, uv would pass over every virtual environment and aim at /usr.
-_UV_SHIM = """#!/usr/bin/env bash
-while read -r uv && [ "$uv" -ef "$0" ]; do :; done <<<"$(type -aP uv)"
-# A conda environment that the job has activated comes before the job's own Python.
-[[ ${CONDA_SHLVL:-0} = 0 || $VIRTUAL_ENV != "${POOLFORM_PYTHONS:-none}"/* ]] || unset VIRTUAL_ENV
-if [[ " $* " = *" pip "* && (" $* " = *" --system "* || -n $UV_SYSTEM_PYTHON) ]]; then
-    export UV_PYTHON=${UV_PYTHON:-$(type -P python)}
-fi
-exec "$uv" "$@"
-"""
-
 
 def quieten_ray(home: Path) -> None:
     """Where Ray finds this file, it does not probe the clouds' metadata servers."""
@@ -58,6 +47,8 @@ def pool_variables(base: dict[str, str], node: NodeFolder, prefer_image_python: 
     # uv should trust what the machine trusts, but a bare image may have no certificates.
     if Path("/etc/ssl/certs/ca-certificates.crt").exists():
         env.setdefault("UV_SYSTEM_CERTS", "1")
+    # A download like any other, but uv would keep it in the home, which a job has to itself.
+    env.setdefault("UV_PYTHON_INSTALL_DIR", f"{node.root}/uv-pythons")
     # Last, so that the machine's own conda wins.
     env["PATH"] += f":{folder}/fallback"
     if prefer_image_python:
@@ -104,7 +95,7 @@ def build(node: NodeFolder) -> bool:
         folder / "bin/ray": module("ray.scripts.scripts"),
         folder / "bin/uv": running(uv.find_uv_bin()),
         folder / "fallback/conda": running(sys.executable, "-I", _TOOLS, "run", node.root, "conda"),
-        node.shims / "uv": _UV_SHIM,
+        node.shims / "uv": Path(__file__).with_name("uv.sh").read_text(),
         **{node.shims / name: running(*ours, "ssh", node.root, name) for name in ("ssh", "scp", "sftp")},
         node.launcher: running(*ours),
     }
@@ -128,7 +119,7 @@ def was_made_here(node: NodeFolder) -> bool:
 @functools.cache
 def code_digest() -> str:
     """Tells this version of the node's code, and of Ray, from any other."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(file for file in Path(__file__).parent.iterdir() if file.suffix in (".py", ".sh"))
     code = b"".join(file.name.encode() + file.read_bytes() for file in files)
     return hashlib.sha256(code + importlib.metadata.version("ray").encode()).hexdigest()[:12]
 

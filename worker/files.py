@@ -126,12 +126,12 @@ def children(folder: Path | str) -> list[tuple[str, os.stat_result]]:
     except (FileNotFoundError, NotADirectoryError):
         return []
     except PermissionError:
-        try:
-            # A job may have locked its own folder.
-            os.chmod(folder, os.stat(folder).st_mode | stat.S_IRWXU)
-        except PermissionError:
-            return []
-        return children(folder)
+        # A job may have locked its own folder.
+        with contextlib.suppress(PermissionError):
+            if (mode := os.stat(folder).st_mode) & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(folder, mode | stat.S_IRWXU)
+                return children(folder)
+        return []
 
 
 def walk(root: Path, enter: Callable[[str], bool] = lambda _: True) -> Iterator[tuple[str, os.stat_result]]:
@@ -151,10 +151,13 @@ def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(f"{folder}/")
 
 
+def kept_names(path: Path) -> Iterator[str]:
+    """For `results.csv`: `results.kept.csv`, `results.kept2.csv` and so on."""
+    return (f"{path.stem}.kept{number if number > 1 else ''}{path.suffix}" for number in itertools.count(1))
+
+
 def set_aside(path: Path) -> Path:
-    """Renames `results.csv` to `results.kept.csv`, or to the next such name that is free."""
-    names = (f"{path.stem}.kept{number if number > 1 else ''}{path.suffix}" for number in itertools.count(1))
-    return path.rename(next(other for name in names if not os.path.lexists(other := path.with_name(name))))
+    return path.rename(next(other for name in kept_names(path) if not os.path.lexists(other := path.with_name(name))))
 
 
 def resolve_target(target: str, home: Path) -> Path:

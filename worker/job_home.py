@@ -115,11 +115,11 @@ class JobHome:
                 (shared / name).mkdir()
         (self.path / path).unlink()
         (self.path / path).mkdir()
-        for name in os.listdir(shared):
+        for name in (linked := os.listdir(shared)):
             (self.path / path / name).symlink_to(shared / name)
         is_volume = any(shared.is_relative_to(os.path.realpath(source)) for source in self._volumes.values())
         if is_volume or is_within(path, CACHE):
-            self._overlays[path] = {"path": path, "shared": str(shared), "is_volume": is_volume, "own": []}
+            self._overlays[path] = Overlay(path=path, shared=str(shared), is_volume=is_volume, own=[], linked=linked)
 
     def _claim(self, parent: str, path: str) -> None:
         if parent in self._overlays:

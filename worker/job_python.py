@@ -33,8 +33,8 @@ _IS_PIP = "{'pip', '-mpip'} & {a.split('/')[-1].rstrip('0123456789.') for a in g
 _DROP_USER = f"import sys; '--user' in getattr(sys, 'argv', ()) and {_IS_PIP} and sys.argv.remove('--user')"
 _ACTIVATE = """\
 _layer=$(cd "$(dirname "${BASH_SOURCE:-$0}")/.." && pwd -P) _path_before=$PATH _layer_before=${VIRTUAL_ENV-}
-deactivate() { export PATH=$_path_before VIRTUAL_ENV=$_layer_before; unset -f deactivate; }
-export VIRTUAL_ENV=$_layer PATH=%s:$_layer/bin:$PATH
+deactivate() { export PATH=$_path_before VIRTUAL_ENV=$_layer_before; unset VIRTUAL_ENV_PROMPT; unset -f deactivate; }
+export VIRTUAL_ENV=$_layer VIRTUAL_ENV_PROMPT=job PATH=%s:$_layer/bin:$PATH
 """
 
 
@@ -85,8 +85,9 @@ class Layers:
             if is_current and all(s.st_mtime_ns == 0 and s.st_mode & stat.S_IRWXU == stat.S_IRWXU for s in found):
                 os.rename(layers, spare := f"{self._folder}/{layers.parent.name}")
                 self._spare.append(spare)
-        if self._pythons and layers.exists():
-            _share_bytecode(layers, self._pythons)
+        with contextlib.suppress(OSError):
+            if self._pythons and layers.exists():
+                _share_bytecode(layers, self._pythons)
 
     def _refreshed(self) -> Pythons:
         """Someone may have installed a package by hand since the set-up."""
@@ -112,7 +113,7 @@ class Layers:
 
 def variables(node: NodeFolder, pythons: Pythons, layers: Path, path: str) -> dict[str, str]:
     """What puts a job's layers in the place of the pool's Pythons, unless the job has set a `path` of its own."""
-    env = {pool_pythons.VARIABLE: str(layers), "CONDA_ENVS_PATH": str(layers.with_name("conda"))}
+    env = {pool_pythons.VARIABLE: str(layers)}
     if pythons["on_path"] and path == pythons["given_path"]:
         folders = [str(node.shims), *(f"{layers}/{name}/bin" for name in pythons["on_path"])]
         env["PATH"] = ":".join((*folders, path.removeprefix(f"{node.shims}:")))
@@ -125,6 +126,7 @@ def _write_layer(node: NodeFolder, pythons: Pythons, name: str, layer: Path) -> 
     packages = packages_of(layer, python)
     packages.mkdir(parents=True)
     (layer / "lib64").symlink_to("lib")
+    (layer / "pool").symlink_to(python["prefix"])
     config = f"home = {os.path.dirname(python['interpreter'])}\ninclude-system-site-packages = false\n"
     (layer / "pyvenv.cfg").write_text(f"{config}version_info = {python['version'].rstrip('t')}\n")
     write_json(layer / _BASE, python)
@@ -132,7 +134,7 @@ def _write_layer(node: NodeFolder, pythons: Pythons, name: str, layer: Path) -> 
     fill = f"__import__('subprocess').call([{str(node.launcher)!r}, 'job_python', sys.prefix], stdin=-3)"
     _write_pth(packages, [f"import sys; (sys.flags.isolated or {_IS_PIP}) and {fill}", *python["sites"]])
     for site in reversed(python["sites"]):
-        for file in Path(site).glob("[!.]*.pth"):
+        for file in Path(site).glob("[!.!]*.pth"):
             lines = os.fsdecode(file.read_bytes()).splitlines()
             whole = (line if re.match(r"#|import\s|\s*$", line) else os.path.join(site, line) for line in lines)
             (packages / file.name).write_bytes(os.fsencode("\n".join(whole) + "\n"))
@@ -241,7 +243,7 @@ def _share_bytecode(layers: Path, pythons: Pythons) -> None:
     """Gives the pool what a job compiled of its unchanged files. uv compiles none, and PyTorch takes seconds."""
     for name, python in pythons["found"].items():
         packages = packages_of(layers / name, python)
-        for path, status in walk(packages) if not (layers / name / _BASE).exists() else ():
+        for path, status in walk(packages) if not os.path.exists(layers / name / _BASE) else ():
             folder, is_bytecode, file = path.rpartition("__pycache__/")
             if is_bytecode and status.st_nlink == 1 and stat.S_ISREG(status.st_mode):
                 source = f"{folder}{file.partition('.')[0]}.py"

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired, TypedDict
 
+from .files import remove_tree
+
 # The pool's `setup` runs as an attempt with this id.
 SETUP = "setup"
 # A disk with less than this free counts as full.
@@ -232,6 +234,14 @@ class NodeFolder:
     def daemon_pid(self) -> int | None:
         """None if it is dead. A lock tells, since a pid may have been given to another process."""
         return read_json(self.info)["pid"] if is_held(self.daemon_lock) and self.info.exists() else None
+
+    def discard(self, path: Path) -> None:
+        """What cannot be deleted, such as a file that a job made with sudo, is moved out of the way."""
+        try:
+            remove_tree(path)
+        except PermissionError:
+            (self.root / "undeletable").mkdir(exist_ok=True)
+            path.rename(self.root / "undeletable" / os.urandom(6).hex())
 
     def announce(self) -> None:
         """Wakes the runner."""

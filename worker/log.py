@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterable
 
 from .layout import log_line, room
@@ -15,10 +16,16 @@ MASK = b"***"
 
 
 def _spellings(secret: str) -> set[str]:
-    """As it is, line by line, and as `set -x` and JSON quote it."""
+    """As it is, line by line, and as bash, JSON and Python quote it."""
     forms = {secret, *(line.strip() for line in secret.splitlines())}
     forms = {form for form in forms if len(form) >= SHORTEST_MASKED}
-    return {spelt for form in forms for spelt in (form, form.replace("'", r"'\''"), json.dumps(form)[1:-1])}
+    return {spelt for form in forms for spelt in (form, *_quoted(form))}
+
+
+def _quoted(text: str) -> tuple[str, ...]:
+    by_set_x, by_export = text.replace("'", r"'\''"), re.sub(r'([$`"\\])', r"\\\1", text)
+    by_printf_q = re.sub(r"""([ !"$&'()*,;<>?\[\\\]^`{|}]|^[#~])""", r"\\\1", text)
+    return by_set_x, by_export, by_printf_q, json.dumps(text)[1:-1], repr(text)[1:-1]
 
 
 class Masker:

@@ -19,7 +19,7 @@ class OutputWatch:
     def __init__(self, attempt: AttemptFolder) -> None:
         self._written, self._write_back = artifacts.of(attempt), WriteBack(attempt)
         # For the log.
-        self.notices: list[str] = []
+        self.notices = self._write_back.notices
         self._is_over_limit = False
         self._due = math.inf
         self._looking: threading.Thread | None = None
@@ -67,6 +67,10 @@ class OutputWatch:
         except OSError as error:
             failure = f"what it wrote beside its mounts could not be moved to the shared folder: {error}"
         self._check_limit(listing := self._written.listing())
+        if listing["unchosen"] and not listing["count"]:
+            self.notices.append(
+                f'"artifacts" in the job file matches none of the {listing["unchosen"]:,} file(s) written'
+            )
         if names := [archive.name_of(path) for path in listing["credentials"] if not path.startswith(".")]:
             self.notices.append(f"these look like credentials, so they are not kept as artifacts: {some_of(names)}")
         return failure

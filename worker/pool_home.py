@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from . import environment, pool_pythons, processes
-from .files import Blobs, Entry, fingerprint, is_folder, is_within, make_folder, resolve_target, set_aside, status_of
+from .files import (
+    Blobs,
+    Entry,
+    fingerprint,
+    is_folder,
+    is_within,
+    make_folder,
+    resolve_target,
+    set_aside,
+    status_of,
+    walk,
+)
 from .layout import CACHE, SETUP, WORKDIR, NodeFolder, read_json, some_of, write_json
 from .shell import STARTUP_FILES
 from .snapshot import Snapshot
@@ -17,6 +28,7 @@ from .snapshot import Snapshot
 
 def furnish(home: Path) -> None:
     """What every script may count on."""
+    _make_writable(home)
     for folder in (WORKDIR, CACHE):
         with contextlib.suppress(FileExistsError):
             (home / folder).mkdir(parents=True)
@@ -161,6 +173,9 @@ class PoolHome:
         if not os.path.isdir(cache := self.path / CACHE):
             cache.unlink(missing_ok=True)
             cache.mkdir(exist_ok=True)
+        elif not os.access(cache, os.W_OK | os.X_OK):
+            for folder in (cache, *(cache / path for path, status in walk(cache) if stat.S_ISDIR(status.st_mode))):
+                _make_writable(folder)
         for target, source in sorted(self.volumes().items()):
             # A folder in a volume's place would keep later jobs' data off it.
             if (path := self._at(target)) != Path(source) and not (path.is_symlink() and os.readlink(path) == source):

@@ -1,7 +1,7 @@
 """The Pythons that a pool's `setup` leaves: the node's own, the image's, and the environments that it made.
 
 Each job gets a layer of its own over each of them (`job_python`). The scripts that activate one are given a last line
-that switches to the job's layer.
+that switches to the job's layer, and an environment's Python hands over to the layer when a job starts it.
 """
 
 import contextlib
@@ -128,12 +128,25 @@ def _switch_to_layers(node: NodeFolder, home: Path, pythons: Pythons) -> None:
     for name, python in pythons["found"].items():
         prefix = Path(python["prefix"])
         # An image's own files may be read-only, but then no job can install there either.
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, IndexError):
             if (prefix / "conda-meta").is_dir():
                 (prefix / "etc/conda/activate.d").mkdir(parents=True, exist_ok=True)
                 _end_with(prefix / "etc/conda/activate.d/zz-poolform.sh", _switch(node, [name]))
             elif python["is_virtual"] and (prefix / "bin/activate").exists():
                 _end_with(prefix / "bin/activate", _switch(node, [name]))
+            # conda itself must stay in its own Python.
+            is_environment = python["is_virtual"] or (prefix / "conda-meta").is_dir()
+            if is_environment and not (prefix / "bin/conda").exists() and not prefix.samefile(node.environment):
+                Path(python["own_sites"][-1], "!poolform-job.pth").write_text(_hand_over(name, python))
+
+
+def _hand_over(name: str, python: Python) -> str:
+    """For a job that runs this Python by its path. uv is left to the shim: it would cache what the layer says."""
+    layer = f"os.environ.get({VARIABLE!r}, '') + '/{name}/bin/python{python['version']}'"
+    is_uv = "sys.flags.isolated or 'UV_RUN_RECURSION_DEPTH' in os.environ"
+    is_pools = f"os.path.realpath(sys.prefix) == {os.path.realpath(python['prefix'])!a}"
+    conditions = f"os.path.exists(layer) and {is_pools} and hasattr(sys, 'orig_argv') and not ({is_uv})"
+    return f"import os, sys; layer = {layer}; {conditions} and os.execv(layer, [layer] + sys.orig_argv[1:])\n"
 
 
 def _switch(node: NodeFolder, layers: Sequence[str]) -> str:

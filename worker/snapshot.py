@@ -191,7 +191,11 @@ class Snapshot:
                 set_aside(path)
             return self._restore(folder, found)
         if status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
-            path.chmod(status.st_mode | ours.st_mode & stat.S_IRWXU)
+            # Its files too, as after `chmod -R`.
+            for name, original in (("", ours), *children(self.folder / folder)):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISREG(original.st_mode) or not name:
+                        (path / name).chmod((path / name).stat().st_mode | original.st_mode & stat.S_IRWXU)
         present = set(os.listdir(path))
         for name in os.listdir(self.folder / folder):
             relative = f"{folder}/{name}".removeprefix("/")

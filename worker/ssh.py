@@ -13,6 +13,7 @@ import os
 import pwd
 import re
 import shutil
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -74,6 +75,18 @@ def config(home: Path, login: Path) -> str:
     return "\n".join((*lines, "Include /etc/ssh/ssh_config", ""))
 
 
+def _without_sftp(program: str, words: list[str], attempt: AttemptFolder) -> list[str]:
+    """A node of the job has no sshd to speak SFTP, so a recent `scp` must be told to use its own protocol."""
+    hosts = (word.partition(":")[0].rpartition("@")[2] for word in words if ":" in word)
+    if not any(peer_named(host, read_json(attempt.go) or (), 0) for host in hosts):
+        return []
+    return (
+        []
+        if b"option" in subprocess.run([program, "-O"], capture_output=True).stderr.partition(b"usage")[0]
+        else ["-O"]
+    )
+
+
 def _openssh(name: str, words: list[str], shims: Path, owner: Path) -> None:
     path = [folder for folder in os.get_exec_path() if os.path.realpath(folder) != os.path.realpath(shims)]
     if not (program := shutil.which(name, path=":".join(path))):
@@ -83,7 +96,7 @@ def _openssh(name: str, words: list[str], shims: Path, owner: Path) -> None:
     with contextlib.suppress(KeyError):
         login = Path(pwd.getpwuid(os.getuid()).pw_dir)
     if name != "ssh":
-        words = ["-S", str(shims / "ssh"), *words]
+        words = ["-S", str(shims / "ssh"), *_without_sftp(program, words, AttemptFolder(owner)), *words]
     elif home != login and (home / ".ssh").is_dir():
         text = os.fsencode(config(home, login))
         file, draft = owner / f"ssh-{hashlib.sha256(text).hexdigest()[:12]}", owner / f".ssh-{os.getpid()}"

@@ -68,9 +68,27 @@ def test_a_failure_and_a_cancel_keep_them_too_and_so_does_every_node(pool):
     assert pool.fetched(id) == {"step": "2\n"}
 
 
+def test_fetching_again_loses_no_edit_and_names_what_is_stale(pool):
+    id, release = pool.held(
+        "mkdir last; echo 1 > last/m; echo 1 > a.tmp; echo 1 | tee log > notes",
+        "rm -r last; mv a.tmp last; echo 22 | tee log > notes",
+        setup="true",
+    )
+    pool.project.cli("fetch", id)
+    (folder := pool.project.folder / f"artifacts/{id}").joinpath("notes").write_text("edited")
+    release()
+    pool.output(id)
+    said = pool.project.cli("fetch", id).stderr
+    found = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+    current = {"last": "1\n", "log": "22\n", "notes": "22\n"}
+    assert found == current | {"notes.kept": "edited", "last.kept/m": "1\n", "a.tmp": "1\n"}
+    assert all(words in said for words in ("kept as notes.kept", "kept as last.kept", "in its folder: a.tmp."))
+
+
 def test_the_job_file_chooses_what_is_kept(pool):
     run = "mkdir out; touch out/a.pt out/b.tmp c.pt"
     assert pool.fetched(ended(pool, run=run, artifacts={"include": "out", "exclude": ["*.tmp"]}).id) == {"out/a.pt": ""}
+    assert "matches none of the 3 file(s)" in pool.run(run, artifacts={"include": "*.jsn"})
     none = ended(pool, run=run, setup="true", artifacts=False)
     assert "turns them off" in pool.project.cli("fetch", none.id).stderr
     assert "poolform cp dev-0:" in pool.project.cli("fetch", ended(pool, run="true").id).stderr
@@ -147,7 +165,9 @@ def test_what_is_over_the_limit_waits_on_the_worker_and_is_collected_before_that
 def test_a_job_says_what_went_with_its_worker(pool):
     pool.apply(**SETTINGS)
     id = ended(pool, run="printf small > a; printf %02000d 1 > large", artifacts={"limit": "1Ki"}).id
-    pool.stack.destroy()
+    running, _ = pool.held("echo saved > checkpoint", setup="true")
+    pool.stack.destroy(force=True)
+    assert pool.fetched(running) == {"checkpoint": "saved\n"}
     assert pool.project.job(id).reason.startswith("not kept from dev-0: 1 file (2Ki: large)")
     assert pool.fetched(id) == {"a": "small"}
     with pytest.raises(PoolformError, match="No artifact"):

@@ -67,6 +67,15 @@ def test_a_mount_inside_a_volume_leaves_its_data_alone_and_writes_still_reach_it
     assert found == {"labels.csv": "the volume's\n", "other.csv": "other\n", "step-2.pt": "2\n"}
 
 
+def test_jobs_that_write_one_new_file_beside_their_mounts_lose_nothing(pool):
+    mounts = {"~/data/labels.csv": pool.file("")}
+    write = "echo row-$POOLFORM_JOB_ID >> ~/data/rows.csv"
+    outputs = pool.together(*[{"file_mounts": mounts, "run": write}] * 3)
+    files = list(pool.volumes["data"].glob("rows*"))
+    assert len({row for path in files for row in path.read_text().split()}) == 3
+    assert "".join(outputs).count("another job has written ~/data/rows.csv too") == len(files) - 1
+
+
 def test_volumes_are_where_the_pool_put_them_whatever_a_job_uploads(pool):
     (pool.volumes["checkpoints"] / "old.pt").write_text("precious\n")
     code = pool.folder({"checkpoints/old.pt": "stale\n", "main.py": ""})

@@ -52,10 +52,11 @@ def test_a_rank_runs_commands_on_another_and_they_end_with_the_job(pool):
     run = """[ $NODE_RANK = 0 ] || exit 0
     other=$(echo "$SKYPILOT_NODE_IPS" | sed -n 2p)
     echo piped | ssh -o StrictHostKeyChecking=no $other 'cat; echo on $NODE_RANK; exit 7'; echo status $?
+    ssh node-1 'echo copied > f' && scp -q node-1:f . && cat f
     ssh -n node-1 -x 'setsid sleep 600 >/dev/null 2>&1 & echo $!'"""
-    id = pool.submit(run=run, num_nodes=2)
+    id = pool.submit(run=run, num_nodes=2, setup="echo 'PATH=$PATH:$PATH_TO_SSH' >> ~/.bashrc")
     *lines, pid = [line.removeprefix("(rank 0) ") for line in pool.output(id).splitlines()]
-    assert lines == ["piped", "on 1", "status 7"]
+    assert lines == ["piped", "on 1", "status 7", "copied"]
     assert not is_running(int(pid))
 
 

@@ -67,6 +67,18 @@ def test_an_environment_that_the_pool_made_is_the_jobs_own_too(pool):
     assert pool.together(*jobs) == ["2.0\n", "2.0\n", "3.0\n1.0\n"]
 
 
+def test_such_an_environment_is_the_jobs_own_by_its_path_too(pool):
+    by_path = f"~/other/bin/{VERSION}"
+    ways = ["pip -q --python ~/other/bin/python install", "uv pip install -q -p ~/other"]
+    jobs = [{"before": f"{way} lib==2.0", "run": by_path} for way in ways]
+    assert pool.together(*jobs, {"run": by_path}) == ["2.0\n", "2.0\n", "3.0\n"]
+
+
+def test_uv_prefers_an_environment_that_the_job_has_made(pool):
+    run = f"uv venv -q; uv pip install -q lib==2.0; .venv/bin/{VERSION}; {VERSION}"
+    assert pool.run(run, workdir=pool.folder({"main.py": ""})) == "2.0\n1.0\n"
+
+
 def test_what_a_job_compiles_of_the_pools_packages_serves_the_next(pool):
     cached = "python -B -c 'import lib, os; print(os.path.exists(lib.__cached__))'"
     activate = "source ~/other/bin/activate; uv pip list -q >/dev/null"

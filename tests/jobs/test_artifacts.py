@@ -75,10 +75,10 @@ def test_a_file_that_vanishes_or_shrinks_while_it_is_collected_costs_no_other(pr
 
 
 @pytest.mark.parametrize("name", ["../escaped", "/escaped", "a/../../escaped", "link/escaped", "link"])
-def test_no_name_or_link_writes_outside_the_folder(name, tmp_path):
+def test_no_name_or_link_writes_outside_the_folder(name, project, tmp_path):
     (tmp_path / "to/1").mkdir(parents=True)
     (tmp_path / "to/1/link").symlink_to(tmp_path / "to" if name != "link" else tmp_path / "to/escaped")
-    destination = Destination(tmp_path / "to", print, None)
+    destination = Destination(tmp_path / "to", project.home / "fetched", print, None)
     file = {"path": f"sky_workdir/{name}", "size": 1, "mode": 0o4755, "mtime": 0}
     problem = destination.write(1, name, 0, file, iter([b"x"]))
     assert [path.name for path in (tmp_path / "to").iterdir()] == ["1"]

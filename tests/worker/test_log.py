@@ -1,3 +1,6 @@
+import subprocess
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,6 +26,13 @@ def test_a_secret_is_masked_line_by_line_and_as_it_is_quoted():
     masker = Masker(["first line\nsecond line", 'it\'s a "secret"', "short"])
     text = b"""$'first line\\nsecond line' 'it'\\''s a "secret"' "it's a \\"secret\\"" second line short"""
     assert through(masker, [text]) == b"""$'***' '***' "***" *** short"""
+
+
+@pytest.mark.parametrize("script", ['set -x; : "$S"', "export", 'printf %q "$S"', "set"])
+def test_bash_has_no_way_to_quote_a_secret_past_the_mask(script):
+    secret = "Pa$$ `w0rd`-\\\"x'y!(hidden)"
+    done = subprocess.run(["bash", "-c", script], env={"S": secret}, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    assert b"hidden" in done.stdout and b"hidden" not in through(Masker([secret]), [done.stdout])
 
 
 def test_output_that_keeps_looking_like_a_secret_is_not_held_back():

@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Stands before uv on the path, and aims it at the Python that the script means.
+
+while read -r uv && [ "$uv" -ef "$0" ]; do :; done <<<"$(type -aP uv)"
+words=("$@")
+
+# Replaces a path to one of the pool's Pythons, in the variable `python`, with the job's layer over it.
+use_layer() {
+    for layer in "${POOLFORM_PYTHONS:-none}"/*; do
+        if [[ $python -ef $layer/pool || ${python%/bin/python} -ef $layer/pool || ${python%/bin/python3} -ef $layer/pool ]]; then
+            python=$layer
+            return
+        fi
+    done
+    return 1
+}
+
+if [[ $VIRTUAL_ENV = "${POOLFORM_PYTHONS:-none}"/* ]]; then
+    # The job's own Python is only the default. It gives way to an environment that the job has made or activated.
+    python=.venv
+    if [[ ${CONDA_SHLVL:-0} != 0 ]]; then
+        unset VIRTUAL_ENV
+    elif [[ -n $VIRTUAL_ENV_PROMPT || " $* " = *" --active "* ]]; then
+        :
+    elif [[ " $* " != *" pip "* && -f pyproject.toml ]] || { [[ -f .venv/pyvenv.cfg && ! -L .venv ]] && ! use_layer; }; then
+        unset VIRTUAL_ENV
+    fi
+fi
+
+if [[ " $* " = *" pip "* ]]; then
+    # uv would pass over every virtual environment, and aim at /usr.
+    if [[ " $* " = *" --system "* || -n $UV_SYSTEM_PYTHON ]]; then
+        export UV_PYTHON=${UV_PYTHON:-$(type -P python)}
+    fi
+    for index in "${!words[@]}"; do
+        case ${words[index]} in
+        -p | --python) python=${words[index + 1]} && use_layer && words[index + 1]=$python ;;
+        --python=*) python=${words[index]#*=} && use_layer && words[index]=--python=$python ;;
+        esac
+    done
+fi
+exec "$uv" "${words[@]}"
