@@ -336,7 +336,8 @@ class Dispatcher:
         if not self._by_worker[attempt.worker]:
             del self._by_worker[attempt.worker]
         self.last_busy[attempt.worker] = now
-        if end.outcome == "lost":
+        # One that is closed already has been found down, and opens only when it has started again.
+        if end.outcome == "lost" and attempt.worker in self._berths:
             self._quarantined[attempt.worker, attempt.incarnation] = now + _QUARANTINE_SECONDS
         self._touched.add(attempt.worker)
         self._rebuild(attempt.worker)
