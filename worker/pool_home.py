@@ -91,10 +91,12 @@ class PoolHome:
             if inside := [str(path.relative_to(self.path)) for path in moved if path.is_relative_to(self.path)]:
                 self.snapshot.note_as_written(inside)
         furnish(self.path)
-        notes = [f"what was in the way of the pool's files is kept as {some_of(list(map(str, moved)), 20)}"] * bool(
-            moved
-        )
-        return notes + [f"a volume has these already, and keeps its own: {some_of(spared, 20)}"] * bool(spared)
+        notes: list[str] = []
+        if moved:
+            notes.append(f"what was in the way of the pool's files is kept as {some_of(list(map(str, moved)), 20)}")
+        if spared:
+            notes.append(f"a volume has these already, and keeps its own: {some_of(spared, 20)}")
+        return notes
 
     def _at(self, path: str) -> Path:
         return resolve_target(path, self.path)

@@ -83,6 +83,7 @@ class Snapshot:
         self._index = node.root / "snapshot.json"
         # What jobs had written when the last set-up began: each file's fingerprint, and whether it was new.
         self._earlier = node.root / "written.json"
+        self._earlier_folders = node.root / "written-folders.json"
         self._lock = threading.Lock()
         self._loaded: tuple[int, Inventory] | None = None
         self._checked: dict[str, int] = {}
@@ -126,6 +127,8 @@ class Snapshot:
             found = {path: (status, not os.path.lexists(self.folder / path)) for path, status in self.written()}
             earlier = read_json(self._earlier) or {}
             self._note({path: (s, new or earlier.get(path, {}).get("new", False)) for path, (s, new) in found.items()})
+            folders = (path for path, status in walk(self.home, _is_not_cache) if stat.S_ISDIR(status.st_mode))
+            write_json(self._earlier_folders, [path for path in folders if not (self.folder / path).is_dir()])
             self._index.unlink()
         remove_tree(self.folder)
         return {path for path, _ in self.written()}
@@ -150,14 +153,19 @@ class Snapshot:
 
     def _is_the_pools(self) -> Callable[[str, os.stat_result], bool]:
         theirs = {path: file["fingerprint"] for path, file in (read_json(self._earlier) or {}).items() if file["new"]}
-        return lambda path, status: theirs.get(path) != fingerprint(status)
+        their_folders = set[str](read_json(self._earlier_folders) or ())
+        # Unless the set-up has put something in one.
+        for path, status in self._files() if their_folders else ():
+            if theirs.get(path) != fingerprint(status):
+                their_folders.difference_update(map(str, Path(path).parents))
+        return lambda path, status: path not in their_folders and theirs.get(path) != fingerprint(status)
 
     def take(self, is_repaired: Callable[[str], bool]) -> None:
         found, is_the_pools = self.survey(), self._is_the_pools()
         copied = set(found["files"])
         remove_tree(self.folder)
         self.folder.mkdir()
-        for path, status in walk(self.home, lambda folder: folder != CACHE):
+        for path, status in walk(self.home, _is_not_cache):
             if is_the_pools(path, status):
                 # A server that the set-up started may be at work here, or another user own a file.
                 with contextlib.suppress(FileNotFoundError, PermissionError):
@@ -213,6 +221,10 @@ class Snapshot:
             # A job that is running may be making or deleting the same files.
             with contextlib.suppress(FileExistsError, FileNotFoundError):
                 _duplicate(self.folder / relative, self.home / relative, status, relative in copied)
+
+
+def _is_not_cache(folder: str) -> bool:
+    return folder != CACHE
 
 
 def _duplicate(source: Path, target: Path, status: os.stat_result, copy: bool) -> None:

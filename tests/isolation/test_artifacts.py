@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from poolform.api import PoolformError
-from tests.harness import until
+from tests.harness import POOLFORM, until
+from tests.manual import on_terminal
 
 pytestmark = pytest.mark.slow
 
@@ -101,6 +102,7 @@ def test_odd_files_cost_no_other_file(pool):
     job = ended(pool, setup="true", run=f"{socket}; {odd}")
     expected = {os.fsdecode(b"caf\xe9"): "a", "two\nlines": "b", "home/f": "c", "home/f.1": "d", "locked/f": "e"}
     assert pool.fetched(job.id) == expected | {"large": "z" * 20_000_000}
+    assert "19.1 MiB" in on_terminal([POOLFORM, "fetch", str(job.id)])
     assert len(pool.project.cli("fetch", job.id, "--list").stdout.splitlines()) == 7
 
 

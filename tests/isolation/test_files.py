@@ -139,7 +139,12 @@ def test_a_change_of_the_pool_applies_and_keeps_what_jobs_wrote(pool):
         return dict(line.split(":") for line in listing.splitlines() if "header" not in line)
 
     pool.run("echo row >> results.csv; echo mine > src/deep/out.txt; echo model > model.pt")
+    pool.run("mkdir -p ~/scratch/deep; touch ~/scratch/deep/file")
     pool.apply(**pool.settings, envs={"CHANGED": "1"})
+    # What a job made does not become the pool's, which would be copied and given back.
+    pool.run("[ ! -e ~/scratch ]", setup="true")
+    pool.run("rm -r ~/scratch")
+    pool.run("[ ! -e ~/scratch ]")
     theirs = {"results.csv": "row", "src/deep/out.txt": "mine", "model.pt": "model"}
     assert files() == theirs | {"train.py": "code", "src/deep/a.py": "a"}
 

@@ -60,6 +60,16 @@ def test_a_rank_runs_commands_on_another_and_they_end_with_the_job(pool):
     assert not is_running(int(pid))
 
 
+def test_progress_bars_of_two_nodes_show_while_they_run(pool):
+    id, release = pool.held(r"printf '\r10%%'; printf '\r20%%'", num_nodes=2)
+    shown = b""
+    for piece in pool.stack.logs(id, follow=True):
+        shown += piece
+        if shown.count(b"20%") == 2:
+            release()
+    assert b"(rank 0) 20%" in shown and b"(rank 1) 20%" in shown
+
+
 def test_a_command_that_joins_a_job_ends_with_it(pool):
     id, _ = pool.held()
     script = "setsid sleep 600 >/dev/null 2>&1 & echo $! $$; exec sleep 600"
