@@ -103,7 +103,7 @@ def check_contract(project, subject, monkeypatch):
         assert output == f"one\n{AWKWARD}|{len(SECRET)}|pool-0|"
 
         check_isolation_and_artifacts(project)
-        if rules(subject.pool["infra"].partition("/")[0]).absolute_mounts:
+        if rules(stack.status()[0].infra.partition("/")[0]).absolute_mounts:
             check_mounts_outside_the_home(project)
 
         # Grow and roll at once: the first machine is kept, and both get the new set-up.
