@@ -9,7 +9,7 @@ from dataclasses import replace
 from ..infras.base import Denied, Up
 from ..jobs import listing, roster, schema, service
 from ..jobs.store import Store, StoreError
-from ..jobs.tasks import decode_booking
+from ..jobs.tasks import rank_nodes
 from ..model.errors import PoolformError, suggest
 from ..model.quantities import format_duration
 from ..stacks import readiness
@@ -80,7 +80,7 @@ def _running_attempt(context: Context, job: int, worker: str, node: int | None) 
         raise PoolformError(f"Job {job} is {status}, so it has no folder. Leave out --job for the worker's own.")
     if attempt.worker != worker:
         raise PoolformError(f"Job {job} runs on {attempt.worker}. Name that worker.")
-    nodes = decode_booking(attempt.booking).nodes[: attempt.ranks]
+    nodes = rank_nodes(attempt)
     if node is not None and node not in nodes:
         raise PoolformError(f"Job {job} does not run on node {node}. Choose from: {', '.join(map(str, nodes))}.")
     return attempt.id, nodes[0] if node is None else node

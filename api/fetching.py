@@ -118,7 +118,7 @@ def _chosen(context: Context, ids: list[int] | None, name: str | None) -> list[J
 
 def _why_none(context: Context, job: Job) -> str:
     with context.store.read() as connection:
-        row = queue.whole(connection, connection.execute(select(schema.jobs).where(schema.jobs.c.id == job.id)).one())
+        row = queue.whole_job(connection, job.id)
     if row.artifacts and row.artifacts.get("pruned"):
         return " any more: they have been pruned"
     if not job.attempts:
@@ -173,9 +173,7 @@ class _Fetcher:
                 self.problems.append(f"Job {job} has {more:,} more files on {attempt.worker} than can be fetched.")
             sources[key := f"{attempt.id}-{node}"] = _Source(attempt.id, attempt.worker, node)
             files = listed["files"]
-            on_nodes.append(
-                Archive(attempt=attempt.number, task=attempt.task, rank=rank, parts=key, files=files, removed=[])
-            )
+            on_nodes.append(Archive(attempt=attempt.number, rank=rank, parts=key, files=files, removed=[]))
         stored = await asyncio.to_thread(self._storage.archives, job)
         every = archives.merged(sorted((*on_nodes, *stored), key=lambda each: each["attempt"]))
         names = archives.names(every.keys())

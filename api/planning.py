@@ -16,7 +16,7 @@ from .context import Context
 
 if TYPE_CHECKING:
     from ..model.spec import PoolSpec, Spec
-    from ..stacks.intent import Desire
+    from ..stacks.intent import Desire, Revision
     from ..stacks.plan import Plan, Preview, Usage
     from ..stacks.proposal import Wish
     from ..stacks.state import State
@@ -153,8 +153,8 @@ def make_wish(context: Context, spec: "Spec", state: "State", only: str | None, 
         if paths := sources(context, spec, pool):
             from ..stacks.uploads import snapshot_pool
 
-            known = intent.pools.get(pool) or intent.pools.get(spec.pools[pool].renamed_from or "")
-            applied = intent.revisions[known.revision].files if known else {}
+            revision = _applied_revision(pool, spec.pools[pool], state)
+            applied = revision.files if revision else {}
             files[pool] = snapshot_pool(context.project, paths, applied, keep=False)
     secrets = {pool: _secrets(pool, spec.pools[pool], state) for pool in pools}
     incarnations = {name: intent.workers[name].incarnation for name in replace}
@@ -165,13 +165,17 @@ def informed(wish: "Wish", usage: "Usage | None") -> "Wish":
     return dataclasses.replace(wish, busy=usage.running.keys(), broken=usage.unready.keys()) if usage else wish
 
 
+def _applied_revision(pool: str, spec: "PoolSpec", state: "State") -> "Revision | None":
+    current = state.intent.pools.get(pool) or state.intent.pools.get(spec.renamed_from or "")
+    return state.intent.revisions[current.revision] if current else None
+
+
 def _secrets(pool: str, spec: "PoolSpec", state: "State") -> dict[str, str]:
     """A secret that is not exported keeps the value it has, so that only whoever changes it needs to know it."""
     from ..model.variables import UNSENDABLE, unsendable
 
-    intent, names = state.intent, spec.secrets
-    current = intent.pools.get(pool) or intent.pools.get(spec.renamed_from or "")
-    stored = intent.revisions[current.revision].secrets if current else {}
+    revision, names = _applied_revision(pool, spec, state), spec.secrets
+    stored = revision.secrets if revision else {}
     known = {name: state.desire.secrets[digest] for name, digest in stored.items()} | dict(os.environ)
     if missing := [name for name in names if name not in known]:
         raise PoolformError(f'Pool "{pool}" lists the secret {missing[0]}, which is not set. Export it first.')

@@ -255,9 +255,8 @@ class Stack:
         """
         from . import fetching
 
-        paths = [path] if isinstance(path, str) else [*path]
         folder = Path(to).expanduser()
-        return fetching.fetch(self._context, _ids_if_given(ids), name, paths, folder, list, on_progress)
+        return fetching.fetch(self._context, _ids_if_given(ids), name, _names(path), folder, list, on_progress)
 
     def wait(
         self, ids: Ids | None = None, *, name: str | None = None, timeout: Time = None, all_users: bool = False

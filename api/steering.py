@@ -20,6 +20,24 @@ def _require_own(context: Context, store: Store, ids: list[int], verb: str) -> N
         )
 
 
+def _checked_selection(
+    context: Context,
+    store: Store,
+    ids: list[int] | None,
+    name: str | None,
+    pool: str | None,
+    all_users: bool,
+    verb: str,
+) -> Selection:
+    """Raises for another user's job, and for a name that stands for none."""
+    if ids and not all_users:
+        _require_own(context, store, ids, verb)
+    selection = Selection(ids or (), name, pool, None if all_users else context.user)
+    if name is not None:
+        named(context, store, selection)
+    return selection
+
+
 def cancel(
     context: Context,
     ids: list[int] | None,
@@ -34,11 +52,7 @@ def cancel(
     if not (ids or name or pool or everything or all_users):
         raise PoolformError("Which jobs? Give their ids, or --name, --pool or --all.")
     store = store_with_jobs(context)
-    if ids and not all_users:
-        _require_own(context, store, ids, "cancel it")
-    selection = Selection(ids or (), name, pool, None if all_users else context.user)
-    if name is not None:
-        named(context, store, selection)
+    selection = _checked_selection(context, store, ids, name, pool, all_users, "cancel it")
     chosen = [id for id, status in listing.statuses(store, selection).items() if status in UNFINISHED]
     if not chosen:
         return []
@@ -76,11 +90,8 @@ def retry(
     if not (ids or name or only_failed):
         raise PoolformError("Which jobs? Give their ids, or --name or --failed.")
     store = store_with_jobs(context)
-    if ids and not all_users:
-        _require_own(context, store, ids, "retry it, and give your own value of any secret with --secret")
-    selection = Selection(ids or (), name, None, None if all_users else context.user)
-    if name is not None:
-        named(context, store, selection)
+    verb = "retry it, and give your own value of any secret with --secret"
+    selection = _checked_selection(context, store, ids, name, None, all_users, verb)
     if not (found := queue.retryable(store, selection, only_failed)):
         return {}
     _check_contents(context, found)

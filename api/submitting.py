@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..jobs import queue, roster, schema, service
-from ..jobs.placement import WHOLE, Need, Want, is_within
+from ..jobs.placement import WHOLE, Need, Want
 from ..jobs.store import stack_row
 from ..jobs.tasks import StoredTask, describe_need, encode_need, is_own_pool, why_never
 from ..model.buckets import Bucket
@@ -19,6 +19,7 @@ from ..model.project import default_pool
 from ..model.resources import Alternative
 from ..model.task_file import Step
 from ..model.variables import unmasked_notice
+from ..worker.files import is_within
 from . import scheduling
 from .context import Context
 

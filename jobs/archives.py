@@ -29,7 +29,6 @@ _ROOT = "artifacts"
 
 class Archive(TypedDict):
     attempt: int
-    task: int
     rank: int
     # With ".N", the name of each part. Jobs that shared the pool's folder share these too.
     parts: str

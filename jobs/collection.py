@@ -26,7 +26,7 @@ from . import archives, queue, uncollected
 from .archives import Archive, Storage
 from .schema import attempts, jobs
 from .store import AnyRow, Store, StoreError
-from .tasks import artifact_rules, decode_booking
+from .tasks import artifact_rules, decode_booking, rank_nodes
 from .uncollected import Life
 
 # Calls the runner: `list_files`, `read_files` or `mark_collected`, with an attempt's id and a node.
@@ -127,9 +127,9 @@ class Collector:
         """Collects up to the job's limit from each of an attempt's nodes. It can be repeated."""
         with self._store.read() as connection:
             attempt = connection.execute(select(attempts).where(attempts.c.id == id)).one()
-            job = queue.whole(connection, connection.execute(select(jobs).where(jobs.c.id == attempt.job)).one())
+            job = queue.whole_job(connection, attempt.job)
         limit = rules["limit"] if (rules := artifact_rules(job)) else 0
-        for rank, node in enumerate(_nodes(attempt)):
+        for rank, node in enumerate(rank_nodes(attempt)):
             name = f"{attempt.job}/{id}-{rank}"
             listing: Listing = await self._call("list_files", id, node)
             if listing["count"] or listing["removed"]:
@@ -138,7 +138,7 @@ class Collector:
     async def _collect(
         self, attempt: AnyRow, rank: int, listing: Listing, name: str, limit: float, deadline: float
     ) -> Copied:
-        node = _nodes(attempt)[rank]
+        node = rank_nodes(attempt)[rank]
         try:
             # A scheduler before this one may have got this far, and the limit must not count twice.
             if index := await asyncio.to_thread(self._storage.get, f"{name}.json"):
@@ -165,7 +165,7 @@ class Collector:
     async def _index(
         self, name: str, attempt: AnyRow, rank: int, parts: str, files: list[File], removed: list[str]
     ) -> None:
-        index = Archive(attempt=attempt.number, task=attempt.task, rank=rank, parts=parts, files=files, removed=removed)
+        index = Archive(attempt=attempt.number, rank=rank, parts=parts, files=files, removed=removed)
         if files or removed:
             await _put(self._storage, f"{name}.json", json.dumps(index).encode())
 
@@ -198,7 +198,7 @@ class Collector:
             )
         for row in rows:
             attempt = next(each for each in ran if each.id == row.attempt)
-            rank, copied = _nodes(attempt).index(row.node), Copied([])
+            rank, copied = rank_nodes(attempt).index(row.node), Copied([])
             while not copied.obstacle and (listing := await self._call("list_files", row.attempt, row.node))["count"]:
                 name = f"{attempt.job}/{attempt.id}-{rank}-{secrets.token_hex(3)}"
                 # What is missing from the folder by now is what was collected, and not what the job deleted.
@@ -248,10 +248,6 @@ def writers(files: Sequence[File], ran: Sequence[AnyRow], clock_ahead: float) ->
 
 def _cannot_store(error: Exception) -> str:
     return f"they could not be stored: {getattr(error, 'strerror', None) or error}"
-
-
-def _nodes(attempt: AnyRow) -> tuple[int, ...]:
-    return decode_booking(attempt.booking).nodes[: attempt.ranks]
 
 
 def inheritance(

@@ -19,7 +19,7 @@ from ..worker.layout import Outcome
 from . import placement
 from .lifecycle import FAILURES, UNFINISHED, WAITING, Ending, JobStatus, Policy, Progress, after_attempt
 from .placement import Booking, Capacity, Host, Mounts, Queued, Start, Tenancy
-from .queue import event, record, whole
+from .queue import JOB_BY_ID, event, record, whole_job
 from .schema import attempts, jobs, pools, stack, workers
 from .store import AnyRow, Store, stack_row
 from .tasks import (
@@ -46,7 +46,6 @@ _QUEUE_COLUMNS = (
 )
 _CHANGED = select(*_QUEUE_COLUMNS).where(jobs.c.changed.is_not(None))
 _SEEN = update(jobs).where(jobs.c.changed.is_not(None)).values(changed=None)
-_JOB = select(jobs).where(jobs.c.id == bindparam("key"))
 _SET_JOB = update(jobs).where(jobs.c.id == bindparam("key"))
 _SET_ATTEMPT = update(attempts).where(attempts.c.id == bindparam("key"))
 _ADD_ATTEMPT = insert(attempts)
@@ -282,7 +281,7 @@ class Dispatcher:
 
     def _give_up(self, connection: Connection, id: int, status: JobStatus, reason: str, now: float) -> None:
         self._dequeue(id)
-        job = connection.execute(_JOB, {"key": id}).one()
+        job = connection.execute(JOB_BY_ID, {"key": id}).one()
         if job.status in WAITING:
             connection.execute(_SET_JOB, {"key": id, "status": status, "reason": reason, "ended_at": now})
             self._events.append(event(job, job.task, status, reason, now))
@@ -294,7 +293,7 @@ class Dispatcher:
         already_unwinding = bool(self._unwinding)
         self._unwinding += sorted(self._dependents.pop(id, ()))
         while self._unwinding and not already_unwinding:
-            job = connection.execute(_JOB, {"key": self._unwinding[0]}).one()
+            job = connection.execute(JOB_BY_ID, {"key": self._unwinding[0]}).one()
             if job.status in WAITING and job.id not in self._queued and job.id not in self._by_job:
                 self._admit(connection, job, now)
             del self._unwinding[0]
@@ -304,14 +303,14 @@ class Dispatcher:
             return
         attempt.running = True
         connection.execute(_SET_ATTEMPT, {"key": attempt.id, "running": True})
-        job = connection.execute(_JOB, {"key": attempt.job}).one()
+        job = connection.execute(JOB_BY_ID, {"key": attempt.job}).one()
         if job.status == JobStatus.STARTING:
             connection.execute(_SET_JOB, {"key": job.id, "status": JobStatus.RUNNING})
             self._events.append(event(job, job.task, JobStatus.RUNNING, None, now))
 
     def _end(self, connection: Connection, attempt: Live, end: Ended, now: float) -> None:
         ended_at = max(attempt.started_at, now - end.ago)
-        job = connection.execute(_JOB, {"key": attempt.job}).one()
+        job = connection.execute(JOB_BY_ID, {"key": attempt.job}).one()
         if job.status == JobStatus.STARTING and end.outcome in ("succeeded", "failed"):
             # It ran too briefly to be seen running.
             self._events.append(event(job, job.task, JobStatus.RUNNING, None, attempt.started_at))
@@ -343,7 +342,7 @@ class Dispatcher:
         self._rebuild(attempt.worker)
         self.own_pools.pop(job.pool, None)
         if after.status in WAITING:
-            self._admit(connection, connection.execute(_JOB, {"key": job.id}).one(), now)
+            self._admit(connection, connection.execute(JOB_BY_ID, {"key": job.id}).one(), now)
             self._review_due = True
         else:
             self._finished(connection, job.id, job.pool, now)
@@ -407,7 +406,7 @@ class Dispatcher:
 
     def _start(self, connection: Connection, start: Start, now: float) -> None:
         berth = self._berths[start.worker]
-        job = whole(connection, connection.execute(_JOB, {"key": start.job}).one())
+        job = whole_job(connection, start.job)
         need = need_of_row(job)
         # Every host of a TPU slice must run the program.
         is_slice = start.booking.whole_worker and (berth.capacity.accelerator or "").startswith("tpu-")
@@ -436,7 +435,7 @@ class Dispatcher:
 
     def job(self, id: int) -> AnyRow:
         with self._store.read() as connection:
-            return whole(connection, connection.execute(_JOB, {"key": id}).one())
+            return whole_job(connection, id)
 
     def demand(self, pool: str, shape: dict[str, Any], closed: set[str], most: int, now: float) -> int:
         """How many workers the pool's running and waiting jobs need. A job that pauses keeps one, but adds none."""

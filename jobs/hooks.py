@@ -12,9 +12,9 @@ from sqlalchemy import bindparam, select, update
 
 from ..model.project import Project, private_folder
 from . import logs
-from .queue import whole
+from .queue import whole_job
 from .requests import job_variables
-from .schema import events, jobs
+from .schema import events
 from .store import Store, StoreError
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class Hooks:
             if not connection.execute(due.values(hook_due=None)).rowcount:
                 # Another scheduler ran it while this one was frozen.
                 return
-            job = whole(connection, connection.execute(select(jobs).where(jobs.c.id == event.job)).one())
+            job = whole_job(connection, event.job)
         task = job.tasks[event.task]
         if not task["on_event"]:
             return

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..worker.files import is_within
+
 WHOLE = 1000
 
 
@@ -172,10 +174,6 @@ def ask(need: Need, capacity: Capacity) -> Ask | None:
 
 def _usable(need: Need, host: Host) -> Ask | None:
     return ask(need, host.capacity) if need.seconds <= host.seconds_left else None
-
-
-def is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
 
 
 @functools.lru_cache(maxsize=4096)

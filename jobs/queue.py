@@ -17,6 +17,7 @@ from .tasks import StoredTask, encode_mounts, own_pool_name
 
 MAX_JOBS_AT_ONCE = 100_000
 
+JOB_BY_ID = select(jobs).where(jobs.c.id == bindparam("key"))
 _INSERT_JOBS, _INSERT_EVENTS, _UPDATE_STACK = insert(jobs), insert(events), update(stack)
 _SWEEP = select(sweeps.c.tasks).where(sweeps.c.id == bindparam("key"))
 # What the row of a sweep's job keeps of each task: all that listing it and judging its end need.
@@ -79,6 +80,10 @@ def whole(connection: Connection, job: AnyRow, read: dict[str, Any] | None = Non
         read[job.sweep] = connection.scalar(_SWEEP, {"key": job.sweep})
     tasks = [common | own for common, own in zip(read[job.sweep], job.tasks, strict=True)]
     return SimpleNamespace(**job._asdict() | {"tasks": tasks})
+
+
+def whole_job(connection: Connection, id: int) -> AnyRow:
+    return whole(connection, connection.execute(JOB_BY_ID, {"key": id}).one())
 
 
 def manifests_in_use(connection: Connection) -> set[str]:

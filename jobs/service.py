@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
-from ..worker.layout import is_held, is_out_of_room
+from ..worker.layout import is_held, is_out_of_room, locked
 from . import election, versions
 from .store import StoreError
 
@@ -56,12 +56,9 @@ def local_pid(project: Project) -> int | None:
     return None
 
 
-@contextlib.contextmanager
-def _turn(project: Project) -> Generator[None]:
+def _turn(project: Project) -> contextlib.AbstractContextManager[None]:
     """Keeps every other command of this machine from starting a scheduler."""
-    with (private_folder(project.folder) / "scheduler.claim").open("w") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        yield
+    return locked(private_folder(project.folder) / "scheduler.claim")
 
 
 def _take_lock(project: Project) -> int | None:

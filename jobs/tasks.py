@@ -112,6 +112,11 @@ def decode_booking(value: Sequence[Any]) -> Booking:
     return Booking(tuple(nodes), cpus, memory, tuple(map(tuple, devices)), share, whole)
 
 
+def rank_nodes(attempt: Any) -> tuple[int, ...]:
+    """The node of each rank, from an attempt's row. Its booking may hold more nodes than it has ranks."""
+    return decode_booking(attempt.booking).nodes[: attempt.ranks]
+
+
 def capacity_of(shape: Mapping[str, Any]) -> Capacity:
     """From the JSON of a `Shape`."""
     cpus = round(shape["cpus"] * WHOLE) if shape.get("cpus") else _UNKNOWN

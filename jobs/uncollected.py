@@ -8,7 +8,7 @@ from sqlalchemy import Connection, delete, insert, select, update
 from ..model.quantities import approximate_size
 from .schema import attempts, uncollected, workers
 from .store import AnyRow, Store
-from .tasks import decode_booking
+from .tasks import rank_nodes
 
 if TYPE_CHECKING:
     from ..worker.artifacts import Totals
@@ -121,7 +121,7 @@ def places(store: Store, job: int) -> list[tuple[AnyRow, int, int]]:
     with store.read() as connection:
         kept = {(row.attempt, row.node) for row in by_job(connection, [job]).get(job, ()) if is_on_worker(row)}
         tried = connection.execute(select(attempts).where(attempts.c.job == job, attempts.c.private)).all()
-    ranks = ((a, rank, node) for a in tried for rank, node in enumerate(decode_booking(a.booking).nodes[: a.ranks]))
+    ranks = ((a, rank, node) for a in tried for rank, node in enumerate(rank_nodes(a)))
     return [
         (attempt, rank, node) for attempt, rank, node in ranks if not attempt.ended_at or (attempt.id, node) in kept
     ]

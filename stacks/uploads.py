@@ -14,7 +14,7 @@ from ..model.errors import PoolformError
 from ..model.project import Project, cache, home, private_folder
 from ..model.quantities import GIB, approximate_size
 from ..worker.files import Blobs, Entry, Manifest
-from ..worker.layout import read_json, write_json
+from ..worker.layout import read_json, some_of, write_json
 from .bucket import shared_files
 from .ignoring import Ignores, Patterns
 
@@ -216,10 +216,6 @@ def _label(target: str) -> str:
     return "workdir" if target == "~/sky_workdir" else f"file_mounts.{target}"
 
 
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_NAMED]) + f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
-
-
 def _notices(
     target: str, source: Path, manifest: Manifest, ignores: Ignores, targets: Collection[str]
 ) -> Iterator[str]:
@@ -240,7 +236,7 @@ def _notices(
 
     if left_out := [path for path in ignores.credentials if not is_mounted(path)]:
         yield (
-            f"{_label(target)}: left out as credentials that git ignores: {_some(left_out)}. "
+            f"{_label(target)}: left out as credentials that git ignores: {some_of(left_out, _MOST_NAMED)}. "
             f'To upload one, name it in file_mounts, or write a line such as "!{left_out[0]}" in .skyignore.'
         )
     if ignores.git_failure:
@@ -248,7 +244,7 @@ def _notices(
     links = {path: entry["link"] for path, entry in manifest.items() if "link" in entry}
     if dead := [f"{path} -> {link}" for path, link in links.items() if is_dead(path, link)]:
         yield (
-            f"{_label(target)}: what these links lead to is not uploaded with them: {_some(dead)}. "
+            f"{_label(target)}: what these links lead to is not uploaded with them: {some_of(dead, _MOST_NAMED)}. "
             "If the worker lacks it, name it in file_mounts or put it on a volume."
         )
 
@@ -256,6 +252,6 @@ def _notices(
 def _still_there(target: str, credentials: Sequence[str]) -> Iterator[str]:
     if credentials:
         yield (
-            f"{_label(target)}: the pool still has credentials that git ignores: {_some(credentials)}. "
+            f"{_label(target)}: the pool still has credentials that git ignores: {some_of(credentials, _MOST_NAMED)}. "
             "The next change of its files leaves them out."
         )

@@ -83,11 +83,12 @@ class Written:
 
     def listing(self) -> Listing:
         known = self._known_files()
+        present = self._present() if known is not None and self.rules else ()
+        known = known or {}
         changed: list[File] = []
         credentials: list[str] = []
         unchosen = 0
-        for path, status in self._present() if known is not None and self.rules else ():
-            assert known is not None
+        for path, status in present:
             if known.pop(path, None) == fingerprint(status):
                 continue
             if not self._is_chosen(path):
@@ -103,7 +104,7 @@ class Written:
             "files": changed[:MOST_FILES],
             "count": len(changed),
             "size": sum(file["size"] for file in changed),
-            "removed": sorted(path for path in known or () if not os.path.lexists(self.home / path))[:MOST_FILES],
+            "removed": sorted(path for path in known if not os.path.lexists(self.home / path))[:MOST_FILES],
             "credentials": sorted(credentials)[:MOST_FILES],
             "unchosen": unchosen,
             "at": time.time(),
@@ -236,9 +237,9 @@ class Uncollected:
             self._node.discard(attempt.path / name)
         # On a disk with no room even for this, the files go, as they would a moment later.
         with contextlib.suppress(OSError):
-            write_json(attempt.path / "totals.json", totals(listing))
+            write_json(attempt.path / "totals.json", left := totals(listing))
             # First, so that there is no moment at which the runner reports neither the attempt nor its files.
-            self._count(attempt.path.name, totals(listing))
+            self._count(attempt.path.name, left)
             attempt.path.rename(self._folder / attempt.path.name)
 
     def recount(self, id: str) -> None:

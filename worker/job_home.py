@@ -48,7 +48,7 @@ class JobHome:
             self._copy_working_folder([*files, *buckets])
         for path, source in sorted(self._volumes.items()):
             if os.path.realpath(self.path / path) != os.path.realpath(source):
-                self.own_folder(os.path.dirname(path))
+                self._own_folder(os.path.dirname(path))
                 remove_tree(self.path / path)
                 (self.path / path).symlink_to(source)
         for target, manifest in sorted(files.items()):
@@ -95,11 +95,11 @@ class JobHome:
             if (layer := self._attempt.pythons / layer_name(self._pool.path / path)).exists():
                 (self.path / path).symlink_to(layer)
 
-    def own_folder(self, path: str) -> None:
+    def _own_folder(self, path: str) -> None:
         """Makes it a folder in which nothing that is put can reach another job."""
         if path in self._own:
             return
-        self.own_folder(parent := os.path.dirname(path))
+        self._own_folder(parent := os.path.dirname(path))
         place = self.path / path
         if place.is_symlink() and place.is_dir() and not place.resolve().is_relative_to(self.path.resolve()):
             self._overlay(path, place.resolve())
@@ -126,7 +126,7 @@ class JobHome:
             self._overlays[parent]["own"].append(os.path.basename(path))
 
     def _vacate(self, path: str) -> Path:
-        self.own_folder(parent := os.path.dirname(path))
+        self._own_folder(parent := os.path.dirname(path))
         remove_tree(place := self.path / path)
         self._own = {other for other in self._own if not is_within(other, path)} if path in self._own else self._own
         self._claim(parent, path)
@@ -146,7 +146,7 @@ class JobHome:
             elif not is_folder(entry):
                 self._put(entry, path)
             else:
-                self.own_folder(path)
+                self._own_folder(path)
                 if "mode" in entry:
                     (self.path / path).chmod(entry["mode"] | stat.S_IRWXU)
         if left_out:

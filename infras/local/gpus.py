@@ -1,14 +1,13 @@
 """Keeps two stacks on this machine from using one GPU. A worker holds its GPUs for as long as it runs."""
 
 import contextlib
-import fcntl
 from collections.abc import Generator, Sequence
 from pathlib import Path
 
 from ...model.faults import CloudError, Fault
 from ...model.project import cache, home
 from ...worker import control
-from ...worker.layout import NodeFolder, read_json, write_json
+from ...worker.layout import NodeFolder, locked, read_json, write_json
 
 _RECORD = "gpus.json"
 
@@ -44,8 +43,7 @@ def claim(folder: Path, gpus: Sequence[str]) -> Generator[None]:
         yield
         return
     cache().mkdir(parents=True, exist_ok=True)
-    with (cache() / "gpus.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(cache() / "gpus.lock"):
         held = _held_by_others(folder)
         if taken := {gpu: held[gpu] for gpu in gpus if gpu in held}:
             raise _refusal(Fault.STOCK, taken)
